@@ -1,0 +1,67 @@
+"""The errors and the warning of pose-shards. Each takes one message, so it crosses process borders whole."""
+
+import warnings
+from collections.abc import Sequence
+
+
+class ShardError(Exception):
+    """A fault in the data or in its transfer. Every other error here is one of these."""
+
+
+class DamagedError(ShardError):
+    """A shard, index or manifest is cut, changed, or not the one that was recorded."""
+
+
+class DecodeError(ShardError):
+    """A member arrived whole, but is not what its ending says."""
+
+
+class NamingError(ShardError):
+    """File names do not make rows, or could make them in more than one way."""
+
+
+class LimitError(ShardError):
+    """A member is past a limit on size or nesting."""
+
+
+class MissingError(ShardError):
+    """A source, a shard, or a package that is needed to read it is not there."""
+
+
+class VersionError(ShardError):
+    """A later release wrote the shards, in a format that this one does not know."""
+
+
+class ConflictError(ShardError):
+    """Going on would overwrite or drop data, or somebody else changed it in the meantime."""
+
+
+class WriteError(ShardError):
+    """Writing failed, for example on a full disk."""
+
+
+class TransferError(ShardError):
+    """A server refused a transfer, or failed it on every try."""
+
+
+class UsageError(ShardError, ValueError):
+    """The call itself is wrong."""
+
+
+class ShardWarning(UserWarning):
+    """Something was left out, or will not read as one might expect."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ShardWarning, stacklevel=3)
+
+
+def some(items: Sequence[object], most: int = 5) -> str:
+    """The first few items, for a message."""
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest
+
+
+def one_of(option: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise UsageError(f"{option} is {value!r}, but must be one of {', '.join(map(repr, choices))}.")

@@ -1,0 +1,1 @@
+"""The `datasets` builder. No other package of the library imports `datasets`."""

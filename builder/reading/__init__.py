@@ -1,0 +1,1 @@
+"""Everything that reads rows or members, without `datasets`."""

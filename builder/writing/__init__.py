@@ -1,0 +1,1 @@
+"""Everything that writes shards, indexes, manifests and cards."""
