@@ -39,7 +39,9 @@ def _stack(name: str, values: list[Any], shape: tuple[int, ...], present: dict[s
     real = [value for value in values if value is not None]
     if real and all(isinstance(value, dict) for value in real):
         keys = dict.fromkeys(key for value in real for key in value)
-        return {key: _stack(f"{name}.{key}", [(value or {}).get(key) for value in values], shape, present) for key in keys}
+        return {
+            key: _stack(f"{name}.{key}", [(value or {}).get(key) for value in values], shape, present) for key in keys
+        }
     torch = sys.modules.get("torch")
     if torch and real and all(isinstance(value, torch.Tensor) for value in real):
         if len({(value.dtype, value.shape) for value in real}) == 1:

@@ -20,7 +20,7 @@ class Sampler:
 
     All ranks share one order, and rank r takes every `world_size`-th position of it. `even` is "pad" (repeat the
     first rows), "drop" (leave out the last) or None (each row once; ranks may differ by one row). With `window`,
-    shards are shuffled, and then rows within each run of that many. `data` is a `ShardReader`, or anything with a length.
+    shards are shuffled, and then rows within each run of that many. `data` is a `ShardReader`, or has a length.
     """
 
     def __init__(

@@ -112,18 +112,23 @@ def ending_of(data: bytes) -> str | None:
         return None
 
 
-def decode_exr(data: bytes) -> Any:
-    """One channel, or R, G and B together, give an array. Several layers give a dict of arrays."""
+def openexr() -> Any:
     try:
         import OpenEXR
     except ImportError:
         raise MissingError("it needs OpenEXR: install pose-shards with the extra `exr`") from None
+    return OpenEXR
+
+
+def decode_exr(data: bytes) -> Any:
+    """One channel, or R, G and B together, give an array. Several layers give a dict of arrays."""
+    exr = openexr()
     try:
-        for part in OpenEXR.File(io.BytesIO(data), header_only=True).parts:
+        for part in exr.File(io.BytesIO(data), header_only=True).parts:
             low, high = part.header["dataWindow"]
             pixels = (int(high[0]) - int(low[0]) + 1) * (int(high[1]) - int(low[1]) + 1)
             limits.check_inflated(4 * pixels * len(part.header["channels"]))
-        parts = OpenEXR.File(io.BytesIO(data)).parts
+        parts = exr.File(io.BytesIO(data)).parts
         layers = {
             f"{part.name()}.{name}" if len(parts) > 1 else name: np.array(channel.pixels)
             for part in parts

@@ -62,11 +62,11 @@ class Index:
         return np.asarray(self.pose_of)[np.asarray(self.pose_starts)[:-1]]
 
     def names(self) -> tuple[str, ...]:
-        return _unpack_list(self._names, len(self.offsets), (str,))
+        return _unpack_list(self._names, len(self.offsets), ("str",))
 
     def labels(self) -> tuple[int | str | None, ...]:
         """For each row: an integer, an npy file in base64, or None."""
-        return _unpack_list(self._labels, len(self.pose_of), (int, str, type(None)))
+        return _unpack_list(self._labels, len(self.pose_of), ("int", "str", "NoneType"))
 
     def same_rows(self, other: "Index") -> bool:
         """Equal in content. The bytes can differ between builds of zlib."""
@@ -91,7 +91,7 @@ def loads(data: bytes) -> Index:
         packed_head, packed_arrays, names, labels = (data[ends[n] : ends[n + 1]] for n in range(4))
         head = json.loads(_inflate(packed_head))
         members, rows = head.pop("members"), head.pop("rows")
-        if not all(type(text) is str for key in ("columns", "endings", "views") for text in [] + head[key]):  # noqa: RUF005
+        if not all(type(text) is str for key in ("columns", "endings", "views") for text in [] + head[key]):
             raise ValueError("a name is no text")
         counts = [members] * len(_MEMBER_ARRAYS) + [rows, rows, rows * len(head["columns"])]
         raw, arrays, at = _inflate(packed_arrays), {}, 0
@@ -132,10 +132,14 @@ def _inflate(packed: bytes) -> bytes:
 
 
 @functools.lru_cache(maxsize=4)
-def _unpack_list(packed: bytes, length: int, kinds: tuple[type, ...]) -> tuple[Any, ...]:
+def _unpack_list(packed: bytes, length: int, kinds: tuple[str, ...]) -> tuple[Any, ...]:
     try:
         items = json.loads(_inflate(packed))
-        if type(items) is not list or len(items) != length or not set(map(type, items)) <= set(kinds):
+        if (
+            type(items) is not list
+            or len(items) != length
+            or any(kind.__name__ not in kinds for kind in set(map(type, items)))
+        ):
             raise ValueError("a list has the wrong length or content")
         return tuple(items)
     except _MALFORMED as error:

@@ -134,7 +134,8 @@ class _Builder:
     def _call(self, node: _Call, parts: list[tuple[Any, int, int]]) -> Any:
         count = len(node.items)
         items = [part[0] for part in parts[:count]]
-        arguments, state = [part[0] for part in parts[count:]] or ((), None)
+        rest: list[Any] = [part[0] for part in parts[count:]] or [(), None]
+        arguments, state = rest
         if not isinstance(arguments, tuple):
             raise ValueError("a call without a tuple of arguments")
         if node.name in ("dict", "set", "frozenset"):

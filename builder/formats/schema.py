@@ -92,4 +92,9 @@ def field_name(column: str, path: Iterable[str | None]) -> str:
 
 def shape_text(field: dict[str, Any]) -> str:
     spans = zip(field["min_shape"], field["max_shape"], strict=True)
-    return "(" + ", ".join(str(low) if low == high else f"{low}..{high}" for low, high in spans) + ")"
+    return (
+        "("
+        + ", ".join(str(low) if low == high else f"{low}..{high}" for low, high in spans)
+        + "," * (len(field["min_shape"]) == 1)
+        + ")"
+    )

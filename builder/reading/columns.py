@@ -25,7 +25,11 @@ class Output:
 def outputs_of(schema: Schema, columns: Columns, shards: Sequence[Shard]) -> tuple[Output, ...]:
     if columns is None:
         columns = list(schema)
-    wanted = columns if isinstance(columns, Mapping) else {n: n for n in ([columns] if isinstance(columns, str) else columns)}
+    wanted = (
+        columns
+        if isinstance(columns, Mapping)
+        else {n: n for n in ([columns] if isinstance(columns, str) else columns)}
+    )
     outputs = []
     for name, path in wanted.items():
         if name in RESERVED and name == path and name not in schema:
@@ -58,7 +62,9 @@ def fields_inside(column: schemas.Column, inside: str) -> list[dict[str, Any]]:
 def _is_anywhere(output: Output, column: schemas.Column, shards: Sequence[Shard]) -> bool:
     """A mistyped key must not give a column of None."""
     if column["fields"]:
-        opaque = len(column["fields"]) >= schemas.MOST_FIELDS or any(f["dtype"] in ("object", "exr") for f in column["fields"])
+        opaque = len(column["fields"]) >= schemas.MOST_FIELDS or any(
+            f["dtype"] in ("object", "exr") for f in column["fields"]
+        )
         return opaque or bool(fields_inside(column, output.inside))
     # Only headers were scanned. Nearly always the first member settles it.
     faulty = False

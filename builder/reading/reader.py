@@ -125,6 +125,11 @@ class ShardReader:
         return [output.name for output in self._opened.maker.outputs]
 
     @property
+    def schema(self) -> schemas.Schema:
+        """What each stored column holds, as docs/format.md describes it."""
+        return self._opened.schema
+
+    @property
     def skipped(self) -> int:
         """How many rows `on_bad_files` has left out in this process."""
         return self._opened.skipper.rows
@@ -274,7 +279,10 @@ class ShardReader:
             raise UsageError(f"{self._source.label} has no labels. Its columns are {some(list(self._opened.schema))}.")
 
     def show(
-        self, poses: int | Sequence[int] | None = None, keypoints: str | None = None, out: catalog.PathLike | None = None
+        self,
+        poses: int | Sequence[int] | None = None,
+        keypoints: str | None = None,
+        out: catalog.PathLike | None = None,
     ) -> "PIL.Image.Image":
         """A contact sheet of views by modalities, which a notebook shows inline. `out` also saves it.
 
@@ -283,7 +291,10 @@ class ShardReader:
         from . import sheet
 
         opened = self._opened
-        outputs = (*opened.maker.outputs, *outputs_of(opened.schema, {sheet.KEYPOINTS: keypoints} if keypoints else {}, opened.numbering.shards))
+        outputs = (
+            *opened.maker.outputs,
+            *outputs_of(opened.schema, {sheet.KEYPOINTS: keypoints} if keypoints else {}, opened.numbering.shards),
+        )
         maker, rows = RowMaker(outputs, False), []
         for shard, lines in self._shown(poses):
             get = fetching.together([(shard, line) for line in lines], lambda at, line: maker.members(at.index, [line]))

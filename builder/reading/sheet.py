@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from ..errors import UsageError, WriteError
+from ..shardset import matching
 from .rows import Row
 
 KEYPOINTS = "\0keypoints"  # No column can have this name.
@@ -56,9 +57,11 @@ def _block(all_rows: Sequence[Row]) -> Image.Image:
         points = [row.get(KEYPOINTS) if name == names[0] else None for row in rows]
         lines.append([_tile(name, array, span, at) for array, at in zip(arrays, points, strict=True)])
     title = rows[0]["key"].partition("/")[0] if "pose_id" in rows[0] else ""
-    title += "".join(f"   {name}: {rows[0][name]}" for name in ("name", "label") if isinstance(rows[0].get(name), (str, int)))
+    title += "".join(
+        f"   {name}: {rows[0][name]}" for name in ("name", "label") if isinstance(rows[0].get(name), (str, int))
+    )
     title += f"   (the first {len(rows)} of {len(all_rows)} views)" if len(rows) < len(all_rows) else ""
-    views = [row.get("view", row["key"]) for row in rows]
+    views = [str(row.get("view", row["key"])) for row in rows]
     if any(tile.width > _TILE for line in lines for tile in line):
         return _grid(title, views, names, [list(line) for line in zip(*lines, strict=True)])  # Strips are too wide.
     return _grid(title, names, views, lines)
@@ -106,7 +109,7 @@ def _pictures(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
 def _rank(name: str, pictures: list[dict[str, np.ndarray]]) -> tuple[bool, bool]:
     """The photograph comes first, and gets the keypoints."""
     array = next(each[name] for each in pictures if name in each)
-    return name.lower() not in ("rgb", "image", "images", "color"), not (array.ndim > 2 and array.dtype == np.uint8)
+    return matching.rank(name)[0], not (array.ndim > 2 and array.dtype == np.uint8)
 
 
 def _valid(array: np.ndarray) -> np.ndarray:
@@ -136,7 +139,9 @@ def _tile(name: str, array: np.ndarray | None, span: tuple[float, float], points
     scale = _TILE / max(array.shape[:2])
     size = max(1, round(array.shape[1] * scale)), max(1, round(array.shape[0] * scale))
     smooth = array.ndim == 3 and scale < 1
-    tile = Image.fromarray(_colours(name, array, span)).resize(size, Image.Resampling.BOX if smooth else Image.Resampling.NEAREST)
+    tile = Image.fromarray(_colours(name, array, span)).resize(
+        size, Image.Resampling.BOX if smooth else Image.Resampling.NEAREST
+    )
     if points is not None:
         _mark(tile, np.asarray(points), scale)
     return tile
@@ -158,7 +163,9 @@ def _colours(name: str, array: np.ndarray, span: tuple[float, float]) -> np.ndar
         if array.dtype == np.uint8:
             return array[..., None].repeat(3, -1)
     valid = _valid(array)
-    places = (np.where(valid, array, span[0]).astype(np.float64) - span[0]) / ((span[1] - span[0]) or 1) * (len(_RAMP) - 1)
+    places = (
+        (np.where(valid, array, span[0]).astype(np.float64) - span[0]) / ((span[1] - span[0]) or 1) * (len(_RAMP) - 1)
+    )
     ramp = np.stack([np.interp(places, range(len(_RAMP)), band) for band in _RAMP.T], -1)
     return (ramp * valid[..., None]).astype(np.uint8)
 
@@ -170,7 +177,9 @@ def _distinct(value: int) -> tuple[int, ...]:
 
 def _mark(tile: Image.Image, points: np.ndarray, scale: float) -> None:
     if points.ndim < 2 or points.shape[-1] not in (2, 3) or points.dtype.kind not in "iuf":
-        raise UsageError(f"Keypoints need the shape (n, 2), or (n, 3) with a visibility, and these have {points.shape}.")
+        raise UsageError(
+            f"Keypoints need the shape (n, 2), or (n, 3) with a visibility, and these have {points.shape}."
+        )
     pen = ImageDraw.Draw(tile)
     for number, (x, y, *seen) in enumerate(points.reshape(-1, points.shape[-1]).tolist()):
         if abs(x) < 1e6 and abs(y) < 1e6 and seen != [0]:

@@ -1,4 +1,4 @@
-"""Orders and draws as pure functions of a seed. They use no random generator, so no library's update can change them."""
+"""Orders and draws as pure functions of a seed. They use no library's generator, so no update can change them."""
 
 import hashlib
 

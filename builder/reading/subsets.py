@@ -35,7 +35,9 @@ def labels_of(shard: Shard) -> list[Any]:
         if isinstance(stored, str):
             labels.append(npy.loads(base64.b64decode(stored)))
         else:
-            labels.append(RowMaker.value(shard, member, shard.read(member)) if stored is None and member >= 0 else stored)
+            labels.append(
+                RowMaker.value(shard, member, shard.read(member)) if stored is None and member >= 0 else stored
+            )
     return labels
 
 

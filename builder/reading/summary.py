@@ -49,5 +49,8 @@ def summary_text(info: dict[str, Any]) -> str:
         for name, each in info["splits"].items()
     ]
     fields = [(each["name"], each["dtype"], each["shape"], ", ".join(each["notes"])) for each in info["fields"]]
-    tables = [("split", "shards", "poses", "rows", "size"), *splits], [("field", "dtype", "shape", "notes"), *fields]
-    return "\n\n".join([f"{info['source']}\n{', '.join(facts)}".strip(), *map(aligned, tables)])
+    tables = (
+        aligned([("split", "shards", "poses", "rows", "size"), *splits]),
+        aligned([("field", "dtype", "shape", "notes"), *fields]),
+    )
+    return "\n\n".join([f"{info['source']}\n{', '.join(facts)}".strip(), *tables])

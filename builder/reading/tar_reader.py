@@ -77,7 +77,11 @@ class TarFileReader:
         self._local = file = store.open(name)
         # The time alone would miss a tar that was replaced by a copy that keeps times.
         stamp = f"{file.stamp}-{os.fstat(file.descriptor).st_ctime_ns}"
-        path = None if index_file is None or os.path.abspath(index_file) == self._file + ".index" else os.fspath(index_file)
+        path = (
+            None
+            if index_file is None or os.path.abspath(index_file) == self._file + ".index"
+            else os.fspath(index_file)
+        )
         if path and (kept := _kept(path)) and kept.tar == stamp:
             return kept
         if verbose:

@@ -52,7 +52,7 @@ class Report:
 
 
 def verify(
-    source: catalog.PathLike,
+    source: catalog.PathLike | catalog.Source,
     *,
     decode: bool = False,
     workers: int | None = None,
@@ -153,20 +153,30 @@ def _check_folder(store: Store, split: catalog.Split, counts: dict[str, dict[str
             message = f"{label} has no whole sha256 for {shard.name} ({digest!r}); a spreadsheet may have changed it."
             problems.append(Problem(name, None, message, False))
         elif shard.entry and digest.lower() != shard.entry.sha256:
-            problems.append(Problem(name, None, f"{label} has another sha256 for {shard.name} than the manifest. {rewrite}", False))
+            problems.append(
+                Problem(name, None, f"{label} has another sha256 for {shard.name} than the manifest. {rewrite}", False)
+            )
         for column, value in counts[shard.name].items():
             number = shards_csv.number(text := row.get(column, ""))
             if number and not number.exact and number.admits(value):
-                message = f"{label} has {text} as the {column} of {shard.name}: a spreadsheet rounded {value}. {rewrite}"
+                message = (
+                    f"{label} has {text} as the {column} of {shard.name}: a spreadsheet rounded {value}. {rewrite}"
+                )
                 problems.append(Problem(name, None, message, False))
             elif text and not (number and number.admits(value)):
                 message = f"{label} has {text} as the {column} of {shard.name}, and the tar has {value}."
                 problems.append(Problem(name, None, message, binding and not shards_csv.is_sha256(digest)))
     if whole and split.manifest and store.local:
         for name in sorted(store.tars(split.folder).keys() - counts.keys()):
-            message = f"{store.label(split.folder + name)} is not in the manifest, so it is not read. Add it with `pose-shards index`."
+            message = (
+                f"{store.label(split.folder + name)} is not in the manifest, so it is not read. "
+                "Add it with `pose-shards index`."
+            )
             problems.append(Problem(split.folder + name, None, message))
     if whole and binding and not rows:
-        message = f"{store.label(split.folder)} has no manifest and no {shards_csv.NAME}, so there is no checksum to hold the tars to."
+        message = (
+            f"{store.label(split.folder)} has no manifest and no {shards_csv.NAME}, so there is no checksum to hold "
+            "the tars to."
+        )
         problems.append(Problem(shards_csv.NAME, None, message, False))
     return problems

@@ -105,6 +105,20 @@ class ShardSet:
     def filled(self) -> dict[str, Split]:
         return {name: split for name, split in self.splits.items() if split.shards}
 
+    def stamps(self) -> list[tuple[str, str]]:
+        """Marks that change when a local tar or index is touched."""
+        store = self.source.store
+        folders = (
+            [split.folder + inner for split in self.splits.values() for inner in ("", "index/")] if store.local else []
+        )
+        found = (
+            entry
+            for folder in folders
+            if os.path.isdir(store.label(folder))
+            for entry in os.scandir(store.label(folder))
+        )
+        return sorted((entry.name, store.stamp(entry.path)) for entry in found if entry.is_file())
+
     def split(self, name: str) -> Split:
         if name not in self.filled:
             raise UsageError(f"{self.source.label} has no split {name!r}. It has {some(list(self.filled))}.")
@@ -136,7 +150,10 @@ def read_manifest(store: Store, folder: str) -> Manifest | None:
     if pending is None:
         return manifest
     old = {entry.name: entry for entry in manifest.shards} if manifest else {}
-    fitting = [entry if _has_landed(store, folder, entry, old.get(entry.name)) else old.get(entry.name) for entry in pending.shards]
+    fitting = [
+        entry if _has_landed(store, folder, entry, old.get(entry.name)) else old.get(entry.name)
+        for entry in pending.shards
+    ]
     return replace(pending, shards=()).with_shards(entry for entry in fitting if entry)
 
 
@@ -195,7 +212,9 @@ def open_set(source: Source, indexed: bool = True) -> ShardSet:
 
 
 def _listed(store: Store, folder: str, manifest: Manifest, indexed: bool) -> Split:
-    shards = [Shard(store, folder, each.name, each if indexed else None, Record.of_entry(each)) for each in manifest.shards]
+    shards = [
+        Shard(store, folder, each.name, each if indexed else None, Record.of_entry(each)) for each in manifest.shards
+    ]
     return Split(folder, shards, manifest)
 
 

@@ -59,7 +59,9 @@ class FsspecStore(Store):
             return list(filesystem.ls(path, detail=True))
 
         try:
-            found = {info["name"].rpartition("/")[2]: info for info in self.call(folder, listed) if info["type"] == "file"}
+            found = {
+                info["name"].rpartition("/")[2]: info for info in self.call(folder, listed) if info["type"] == "file"
+            }
         except MissingError:
             return {}
         return {name: fsspec.utils.tokenize(found[name]) for name in tar_names(found)}

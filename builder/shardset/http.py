@@ -118,7 +118,9 @@ class HttpFile(File):
                 raise TransferError(f"The server sent another range of {label} than the one asked for.")
             first, size = int(span[1]), span[2]
         if at - first > _MOST_SKIPPED:
-            raise TransferError(f"The server of {label} ignores Range requests. Download the files and read them locally.")
+            raise TransferError(
+                f"The server of {label} ignores Range requests. Download the files and read them locally."
+            )
         etag = response.headers.get("ETag")
         known = int(size) if size.isdecimal() else self._size
         if self._size not in (None, known) or (etag and self.etag not in (None, etag)):

@@ -29,7 +29,9 @@ def pin(repo_id: str, revision: str | None, token: Token) -> str:
             "If it is private or gated, pass a token or run `hf auth login`."
         ) from None
     except (hub_errors.HfHubHTTPError, hub_errors.OfflineModeIsEnabled, hub_errors.LocalTokenNotFoundError) as error:
-        raise TransferError(f"{repo_id} is no local path, and asking the Hub failed: {retry.first_line(error)}") from None
+        raise TransferError(
+            f"{repo_id} is no local path, and asking the Hub failed: {retry.first_line(error)}"
+        ) from None
     return str(info.sha)
 
 

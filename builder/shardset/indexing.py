@@ -37,7 +37,7 @@ class Indexed:
         ends = (None, None) if index.flat else (index.pose_of[0], index.pose_of[-1])
         counts = len(index.pose_of), len(index.pose_starts) - 1, len(index.offsets)
         digest = hashlib.sha256(index_bytes).hexdigest()
-        return Entry(name, size, index.tar, digest, *counts, *ends, self.schema, compressed)
+        return Entry(name, size, index.tar, digest, *counts, ends[0], ends[1], self.schema, compressed)
 
 
 class Listing:
@@ -138,14 +138,12 @@ class Listing:
         return Index.of(head, arrays, self.names, rows[3])
 
 
-def list_members(file: IO[bytes], deep: bool, most_bytes: int | None = None) -> tuple[Listing, bool]:
-    """Walk a plain tar. Also tells whether it had an end-of-archive mark. With `most_bytes`, only its start."""
+def list_members(file: IO[bytes], deep: bool) -> tuple[Listing, bool]:
+    """Walk a plain tar. Also tells whether it had an end-of-archive mark."""
     listing, found, walk = Listing(deep), [], tar.Walk(file, deep)
     for member in walk:
         listing.add(member.name, member.offset, member.size, member.data, names.ending(member.name))
         found.append(member._replace(data=None))
-        if most_bytes is not None and member.offset > most_bytes:
-            return listing, True
     listing.link(tar.link_targets(found))
     return listing, walk.ended
 
@@ -164,14 +162,14 @@ class _Hashing(io.RawIOBase):
         return count
 
 
-def scan(file: io.BufferedReader, label: str, deep: bool, most_bytes: int | None = None) -> Indexed:
+def scan(file: io.BufferedReader, label: str, deep: bool) -> Indexed:
     """Index a tar, plain or compressed: from its headers, or if `deep`, from all of it, with its sha256."""
     start = file.peek(tar.BLOCK)
     hashing = _Hashing(file)
     source = io.BufferedReader(hashing, 1 << 20) if deep else file
     try:
-        listing, ended = list_members(tar.decompressed(source, start), deep, most_bytes)
-        while deep and most_bytes is None and source.read(1 << 20):
+        listing, ended = list_members(tar.decompressed(source, start), deep)
+        while deep and source.read(1 << 20):
             pass
         indexed = listing.finish(hashing.digest.hexdigest() if deep else "")
     except DamagedError as error:

@@ -80,7 +80,9 @@ class Runner:
                     raise error
                 yield self._running.pop(future), future.result
         except futures.BrokenExecutor:
-            raise WriteError("A worker process died, perhaps for lack of memory. Run again, with fewer workers.") from None
+            raise WriteError(
+                "A worker process died, perhaps for lack of memory. Run again, with fewer workers."
+            ) from None
 
     @contextlib.contextmanager
     def _bar(self, title: str | None, count: int) -> Iterator[Callable[[], object]]:

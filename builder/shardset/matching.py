@@ -17,13 +17,13 @@ def natural(name: str) -> tuple[list[int | str], str]:
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d{1,100})", name))], name
 
 
-def _key(text: str) -> Key:
+def words(text: str) -> Key:
     """The words of a name, with numbers by value."""
     return tuple(int(word) if word.isdecimal() and len(word) <= 100 else word.lower() for word in _WORDS.findall(text))
 
 
 def _numbers(text: str) -> Key:
-    return tuple(word for word in _key(text) if isinstance(word, int))
+    return tuple(word for word in words(text) if isinstance(word, int))
 
 
 def _contains(whole: Key, part: Key) -> bool:
@@ -31,17 +31,17 @@ def _contains(whole: Key, part: Key) -> bool:
 
 
 def _skeleton(text: str) -> Key:
-    return tuple(0 if isinstance(word, int) else word for word in _key(text))
+    return tuple(0 if isinstance(word, int) else word for word in words(text))
 
 
 def _affixes(stems: Sequence[str]) -> tuple[str, dict[str, str], str]:
     """The words that all stems start with, what is left of each stem, and the words that all end with."""
-    words = [_WORDS.findall(stem) for stem in stems]
-    shortest = min(map(len, words))
-    head = next((n for n in range(shortest) if len({each[n] for each in words}) > 1), shortest)
-    tail = next((n for n in range(shortest - head) if len({each[-1 - n] for each in words}) > 1), shortest - head)
-    cores = {stem: "".join(each[head : len(each) - tail]) for stem, each in zip(stems, words, strict=True)}
-    return "".join(words[0][:head]), cores, "".join(words[0][len(words[0]) - tail :])
+    split = [_WORDS.findall(stem) for stem in stems]
+    shortest = min(map(len, split))
+    head = next((n for n in range(shortest) if len({each[n] for each in split}) > 1), shortest)
+    tail = next((n for n in range(shortest - head) if len({each[-1 - n] for each in split}) > 1), shortest - head)
+    cores = {stem: "".join(each[head : len(each) - tail]) for stem, each in zip(stems, split, strict=True)}
+    return "".join(split[0][:head]), cores, "".join(split[0][len(split[0]) - tail :])
 
 
 def _ambiguous(stems: Mapping[str, Sequence[str]], modality: str, reference: str) -> NamingError:
@@ -70,9 +70,14 @@ def match(stems: Mapping[str, Sequence[str]]) -> dict[str, Views]:
     return matcher.views
 
 
+def rank(modality: str) -> tuple[bool, str]:
+    """The sort key that puts the photograph first."""
+    return modality.lower() not in _NAMES_THE_VIEWS, modality
+
+
 def _rank(modality: str, stems: Sequence[str]) -> tuple[bool, bool, int, str]:
     numbered = any(map(_numbers, stems))
-    return not numbered, modality.lower() not in _NAMES_THE_VIEWS, min(map(len, stems)), modality
+    return not numbered, rank(modality)[0], min(map(len, stems)), modality
 
 
 class _Matcher:
@@ -97,8 +102,8 @@ class _Matcher:
         """For a modality that is named like one before it. A stem that none has is a view that they lack."""
         if all(stem in self.by_stem for stem in stems):
             return {stem: self.by_stem[stem] for stem in stems}
-        by_key = _grouped({stem: _key(stem) for stem in self.by_stem}, self.by_stem)
-        found = {stem: self.by_stem.get(stem) or _only(by_key.get(_key(stem))) for stem in stems}
+        by_key = _grouped({stem: words(stem) for stem in self.by_stem}, self.by_stem)
+        found = {stem: self.by_stem.get(stem) or _only(by_key.get(words(stem))) for stem in stems}
         skeletons = {_skeleton(stem) for stem in self.views[self._reference]}
         if any(found.values()):
             return {stem: view or stem for stem, view in found.items()}
@@ -108,17 +113,17 @@ class _Matcher:
 
     def _same_affixes(self, stems: Sequence[str]) -> bool:
         prefix, _, suffix = _affixes(stems)
-        return (_key(prefix), _key(suffix)) == (_key(self._prefix), _key(self._suffix))
+        return (words(prefix), words(suffix)) == (words(self._prefix), words(self._suffix))
 
     def _known_cores(self) -> dict[Key, set[str]]:
         views = {view: view for view in self.by_stem.values()}
-        cores = {view: _key(view.removeprefix(self._prefix).removesuffix(self._suffix)) for view in views}
+        cores = {view: words(view.removeprefix(self._prefix).removesuffix(self._suffix)) for view in views}
         return _grouped(cores, views)
 
     def _by_core(self, stems: Sequence[str]) -> Views:
         known, cores = self._known_cores(), _affixes(stems)[1]
-        found = {stem: _only(known.get(_key(core))) for stem, core in cores.items()}
-        if not any(found.values()) or len(set(map(_key, cores.values()))) < len(stems):
+        found = {stem: _only(known.get(words(core))) for stem, core in cores.items()}
+        if not any(found.values()) or len(set(map(words, cores.values()))) < len(stems):
             raise LookupError
         return {stem: view or self._prefix + cores[stem] + self._suffix for stem, view in found.items()}
 
@@ -131,9 +136,9 @@ class _Matcher:
                 raise LookupError
             return {stem: view}
         # The digit of "keypoints3d" is no view's number, and that of "cameras_v2" may or may not be one.
-        words = _key(re.sub(r"(?<!\d)[23][dD](?![a-z])", "_", stem))
-        whole = {view for view in views if _contains(words, _key(view))}
-        by_core = {view for core, each in self._known_cores().items() if core and _contains(words, core) for view in each}
+        own = words(re.sub(r"(?<!\d)[23][dD](?![a-z])", "_", stem))
+        whole = {view for view in views if _contains(own, words(view))}
+        by_core = {view for core, each in self._known_cores().items() if core and _contains(own, core) for view in each}
         if by_core and not whole and re.search(r"(?<![A-Za-z])[vV]\d", stem):
             raise LookupError
         longest = {view for view in whole if not any(view != other and view in other for other in whole)}

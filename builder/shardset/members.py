@@ -92,7 +92,9 @@ def _dtype_name(dtype: np.dtype) -> str:
     return "str" if dtype.kind == "U" else str(dtype)
 
 
-def _describe_value(value: Any, path: Path, fields: dict[Field, None], seen: set[int] | None = None) -> dict[Field, None]:
+def _describe_value(
+    value: Any, path: Path, fields: dict[Field, None], seen: set[int] | None = None
+) -> dict[Field, None]:
     seen = set() if seen is None else seen
     if isinstance(value, (np.ndarray, np.generic)):
         fields[path, _dtype_name(value.dtype), value.shape] = None

@@ -58,7 +58,7 @@ def hub_call(what: str, call: Callable[[], T]) -> T:
         session = huggingface_hub.get_session()
         before = session.timeout
         if before.read is None:
-            session.timeout = TIMEOUT  # type: ignore[assignment]
+            session.timeout = TIMEOUT
         try:
             return call()
         except Exception as error:

@@ -64,7 +64,9 @@ class Record:
 
     @classmethod
     def of_entry(cls, entry: Entry) -> "Record":
-        return cls("the manifest", shards_csv.Number(entry.bytes, entry.bytes), entry.sha256, entry.rows, entry.stored_at)
+        return cls(
+            "the manifest", shards_csv.Number(entry.bytes, entry.bytes), entry.sha256, entry.rows, entry.stored_at
+        )
 
     @classmethod
     def of_row(cls, row: dict[str, str]) -> "Record":
@@ -160,24 +162,28 @@ class Shard:
             remedy = f"Rebuild it with `pose-shards index {self.store.label()}`."
             raise self._damaged(f"its index {name} {error}", remedy) from None
 
-    def scan(self, deep: bool = False, say: Callable[[str], None] = warn) -> Indexed:
-        """Index the tar itself. Its headers are enough for rows; `deep` reads it all, for dtypes and shapes."""
+    def scan(self, deep: bool = False, say: Callable[[str], None] = warn, trusted: bool = False) -> Indexed:
+        """Index the tar itself. Its headers are enough for rows; `deep` reads it all, for dtypes and shapes.
+
+        A `trusted` tar is taken for whole even if it looks cut.
+        """
         if self.scanned is None or (deep and not self.scanned.index.checked):
             file = self.raw() if self.store.local else self.local()
             found = indexing.scan(file.stream(), self.label, deep)
-            self._judge(found, say if self.scanned is None else lambda _: None)
+            self._judge(found, say if self.scanned is None else lambda _: None, trusted)
             self.scanned, self._index = found, found.index
         return self.scanned
 
-    def _judge(self, found: Indexed, say: Callable[[str], None]) -> None:
+    def _judge(self, found: Indexed, say: Callable[[str], None], trusted: bool) -> None:
         """Say what a scan left out, and refuse a tar that looks cut."""
         if self.record and self.record.rows not in (None, rows := len(found.index.pose_of)):
             raise self._damaged(f"it has {rows} rows, and {self.record.by} says {self.record.rows}")
-        vouched = self.record is not None and self.record.sha256 is not None
+        vouched = trusted or (self.record is not None and self.record.sha256 is not None)
         if not found.ended and not vouched:
             if found.ends_short:
                 raise self._damaged(
-                    "it has no end-of-archive mark and its last sample has fewer files than the one before, so it is cut",
+                    "it has no end-of-archive mark and its last sample has fewer files than the one before, so "
+                    "it is cut",
                     "Download or copy it again. If it is whole, accept it with `pose-shards index --force`.",
                 )
             say(f"{self.label} has no end-of-archive mark. If it was cut between two samples, rows are missing.")
@@ -191,7 +197,9 @@ class Shard:
         if record and record.size and not record.size.admits(file.size):
             expected = f"{record.size.low:,}" if record.size.exact else f"about {record.size.high:,}"
             state = "cut" if file.size < record.size.low else "changed"
-            raise self._damaged(f"it is {state} or swapped: it has {file.size:,} bytes, and {record.by} says {expected}")
+            raise self._damaged(
+                f"it is {state} or swapped: it has {file.size:,} bytes, and {record.by} says {expected}"
+            )
         return file
 
     def remote(self) -> File:
@@ -281,7 +289,10 @@ class Shard:
         if self._was_replaced():
             return DamagedError(f"{self.label} was replaced after the source was opened. Open the source again.")
         if not remedy:
-            remedy = f"Download or copy the shard again, or run `pose-shards verify {self.store.label()}` to list all damage."
+            remedy = (
+                f"Download or copy the shard again, or run `pose-shards verify {self.store.label()}` to list "
+                "all damage."
+            )
             if self.record and self.record.by == shards_csv.NAME:
                 remedy += " If the tar is right, accept it with `pose-shards index --force`."
         return DamagedError(f"{self.label}: {what}. {remedy}")
@@ -302,4 +313,6 @@ class Shard:
 def undecodable(where: str, error: ShardError) -> ShardError:
     """A decoder's error, with the member that it is about."""
     remedy = "Replace that file, read its bytes with decode=False, or leave its row out with on_bad_files='warn'."
-    return type(error)(f"{where} cannot be decoded: {error}. {'' if isinstance(error, MissingError) else remedy}".strip())
+    return type(error)(
+        f"{where} cannot be decoded: {error}. {'' if isinstance(error, MissingError) else remedy}".strip()
+    )

@@ -1,5 +1,6 @@
 """A schema and sizes as people read them, for the command and the card."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from ..formats import schema as schemas
@@ -23,7 +24,9 @@ def field_table(schema: Schema, rows: int) -> list[dict[str, Any]]:
             shapes = list(dict.fromkeys(map(schemas.shape_text, values)))
             notes += ["shapes differ"] * (len(shapes) > 1 or ".." in shapes[0])
             dtypes = " or ".join(dict.fromkeys(field["dtype"] for field in values))
-            table.append({"name": field_name, "dtype": dtypes, "shape": " or ".join(shapes), "rows": count, "notes": notes})
+            table.append(
+                {"name": field_name, "dtype": dtypes, "shape": " or ".join(shapes), "rows": count, "notes": notes}
+            )
     return table
 
 
@@ -35,7 +38,7 @@ def size_text(size: float) -> str:
     return f"{size:.1f} TB"
 
 
-def aligned(lines: list[Any]) -> str:
+def aligned(lines: Iterable[Any]) -> str:
     cells = [[text if text.isprintable() else ascii(text) for text in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
