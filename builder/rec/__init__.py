@@ -1,0 +1,1 @@
+"""MXNet RecordIO sets: their writers, and the way to and from shards."""

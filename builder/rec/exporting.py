@@ -1,0 +1,81 @@
+"""`export-rec`: one column of a shard set as a RecordIO set, without recompressing."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError, some, warn
+from ..formats import images
+from ..formats import schema as schemas
+from ..formats.recordio import Record
+from ..reading.reader import ShardReader
+from ..shardset import catalog, matching
+from .builders import RecBuilder, RecFiles, stored_label
+
+
+def export_rec(
+    source: catalog.PathLike | catalog.Source,
+    dest: catalog.PathLike,
+    sequential: bool = False,
+    column: str | None = None,
+    split: str = "train",
+) -> int:
+    """Write train.rec, train.idx and property into `dest`, and return the number of images.
+
+    An image's label is its pose's label, or else its pose id. Poses with one label make one identity.
+    """
+    located = catalog.locate(source)
+    schema = ShardReader(located, split).schema
+    pictures = sorted(
+        (name for name in schema if set(schema[name]["endings"]) & {*images.FORMATS, "bin"}), key=matching.rank
+    )
+    if column is None and (not pictures or (len(pictures) > 1 and matching.rank(pictures[0])[0])):
+        raise UsageError(f"Say with --column which of {some(list(schema), 20)} holds the images.")
+    column = column or pictures[0]
+    label, headers = schemas.label_column(schema), ["record"] * (sequential and "record" in schema)
+    reader = ShardReader(located, split, columns=[column, *headers], decode=False)
+    if rest := [name for name in schema if name not in (column, label, "record")]:
+        warn(f"A record holds one file, so {some(rest, 20)} stay behind. {column} is exported.")
+    labels = reader.labels() if label else [None] * len(reader)
+    height, width = schemas.image_size({column: schema[column]}) or _first_size(reader, column)
+    if sequential:
+        with RecFiles(dest, (height, width)) as files:
+            for position, (row, each) in enumerate(zip(_filled(iter(reader), column), labels, strict=True)):
+                ids = json.loads(row.get("record") or "{}")
+                value = stored_label(_label(row, each, label))
+                files.write(
+                    [(ids.get("key", position), Record(value, ids.get("id", position), ids.get("id2", 0), row[column]))]
+                )
+        return len(reader)
+    keys = ShardReader(located, split, columns=[])
+    identities = [_label(row, each, label) for row, each in zip(keys, labels, strict=True)]
+    if not all(isinstance(each, int) for each in identities):
+        raise UsageError("The grouped layout needs whole numbers as labels. Export with --sequential.")
+    with RecBuilder(dest, (height, width)) as builder:
+        for identity, numbers in itertools.groupby(
+            np.argsort(identities, kind="stable").tolist(), identities.__getitem__
+        ):
+            builder.add(identity, [row[column] for row in _filled(iter(reader.__getitems__(list(numbers))), column)])
+    return len(reader)
+
+
+def _label(row: dict[str, Any], label: Any, column: str | None) -> Any:
+    if label is None and (column or "pose_id" not in row):
+        raise UsageError(f"{row['key']} has no label, and a record needs one.")
+    return row["pose_id"] if label is None else label
+
+
+def _filled(rows: Iterator[dict[str, Any]], column: str) -> Iterator[dict[str, Any]]:
+    for row in rows:
+        if row[column] is None:
+            raise UsageError(f"{row['key']} has no {column}, so nothing was exported.")
+        yield row
+
+
+def _first_size(reader: ShardReader, column: str) -> tuple[int, ...]:
+    """`property` has room for one size only."""
+    data = reader[0][column]
+    return images.describe(data)[1][:2] if data and images.ending_of(data) else (112, 112)
