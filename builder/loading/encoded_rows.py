@@ -1,0 +1,133 @@
+"""The features of a load, and rows in the encoded form that `datasets` takes from a builder."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import datasets
+import numpy as np
+
+from ..errors import ShardError, UsageError, some
+from ..formats import images
+from ..formats import schema as schemas
+from ..formats.schema import Schema
+from ..reading.columns import Output, fields_inside
+from ..reading.rows import Getter, RowMaker
+from ..shardset import arrow_types, members
+from ..shardset.shard import Shard
+from .feature import PoseMember, stored
+
+_PYTHON_DTYPES = ("int", "float", "bool", "list", "bytes")
+_LIST = getattr(datasets, "List", datasets.Sequence)
+
+
+class EncodedRowMaker(RowMaker):
+    """Each output has a form: "bytes", "value" (a plain Arrow value), "image" (datasets.Image) or "member"."""
+
+    def __init__(self, outputs: Sequence[Output], schema: Schema, flat: bool, options: Any) -> None:
+        super().__init__(outputs, options.rows == "pose", options.decode)
+        self._forms: dict[str, str] = {}
+        self._suspect = {out.name for out in outputs if schemas.has_unreadable(schema[out.column])}
+        self._skipping = options.on_bad_files != "error"
+        self._names: tuple[Shard | None, Sequence[str]] = (None, ())
+        text = datasets.Value("string")
+        features: dict[str, Any] = {"key": text}
+        if not flat:
+            features |= {
+                "pose_id": datasets.Value("int64"),
+                **({"views": _LIST(text)} if self.by_pose else {"view": text}),
+            }
+        for output in outputs:
+            self._forms[output.name], feature = _form(output, schema[output.column], options)
+            if self.by_pose and not output.shared:
+                feature = (
+                    PoseMember(True, True, feature.python_paths)
+                    if isinstance(feature, PoseMember)
+                    else _list_of(feature)
+                )
+            features[output.name] = feature
+        self.features = datasets.Features(features)
+
+    def for_one_pass(self) -> "EncodedRowMaker":
+        """Passes that `datasets` interleaves each keep the member names of their own shard."""
+        twin = object.__new__(EncodedRowMaker)
+        vars(twin).update(vars(self))
+        return twin
+
+    def _cell(self, shard: Shard, member: int, get: Getter, output: Output, decoded: dict[int, Any]) -> Any:
+        form = self._forms[output.name]
+        if member < 0 or form == "bytes":
+            return None if member < 0 else get(member)
+        if form == "value" or output.inside:
+            value = super()._cell(shard, member, get, output, decoded)
+            return _native(value) if form == "value" else stored(value)
+        data, checked = get(member), shard.index.checked
+        # `datasets` decodes later, where a row can no longer be left out, and where Pillow does not name the member.
+        if output.name in self._suspect or (self._skipping and not checked):
+            self.value(shard, member, data)
+        elif form == "image" and not (checked and data.startswith((b"\x89PNG", b"\xff\xd8\xff"))):
+            try:
+                images.check(data)
+            except ShardError as error:
+                raise shard.undecodable(member, error) from None
+        if form == "image":
+            return {"bytes": data, "path": None}
+        if self._names[0] is not shard:
+            self._names = shard, shard.index.names()
+        return {"bytes": data, "path": f"{shard.folder}{shard.name}: {self._names[1][member]}"}
+
+
+def _form(output: Output, column: schemas.Column, options: Any) -> tuple[str, Any]:
+    endings = set(column["endings"])
+    if not options.decode or (not output.inside and all(members.decoder(ending) is bytes for ending in endings)):
+        return "bytes", datasets.Value("binary")
+    if not output.inside and endings in ({"txt"}, {"cls"}):
+        return "value", datasets.Value("string" if endings == {"txt"} else "int64")
+    if not output.inside and endings <= images.FORMATS.keys() and options.images == "pil":
+        return "image", datasets.Image()
+    fields, troubles = fields_inside(column, output.inside), list[arrow_types.Trouble]()
+    kind = arrow_types.type_of(output.name, fields, troubles)
+    troubles = [each for each in troubles if each.cause != arrow_types.PICKLED]
+    if options.arrays == "arrow":
+        if lossy := [each for each in troubles if each.cause != arrow_types.BIG_ENDIAN]:
+            raise UsageError(
+                f"arrays='arrow' cannot hold {some(lossy)} exactly. "
+                "Leave those out with columns=, or use arrays='numpy'."
+            )
+        return "value", _feature(kind)
+    changes = any(
+        0 in field["min_shape"][:-1] or field["dtype"].startswith("|S") or (field["dtype"] == "null" and field["path"])
+        for field in fields
+    )
+    # An array of booleans is called "bool" too, and has a shape or lies in an npz.
+    python = [
+        field["path"]
+        for field in fields
+        if field["dtype"] in _PYTHON_DTYPES
+        and not field["min_shape"]
+        and not (field["dtype"] == "bool" and endings == {"npz"})
+    ]
+    return "member", PoseMember(python_paths=None if changes or troubles else json.dumps(python))
+
+
+def _feature(kind: arrow_types.Type) -> Any:
+    if isinstance(kind, dict):
+        return {key: _feature(inner) for key, inner in kind.items()}
+    return datasets.Value(kind) if isinstance(kind, str) else _list_of(_feature(kind[0]))
+
+
+def _list_of(feature: Any) -> Any:
+    """In datasets 3, a Sequence of dicts would be turned into a dict of lists."""
+    return [feature] if isinstance(feature, dict) else _LIST(feature)
+
+
+def _native(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _native(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return (
+            value.tolist()
+            if value.dtype.kind in "US" or not value.size
+            else value.astype(value.dtype.newbyteorder("="))
+        )
+    return value
