@@ -1,0 +1,170 @@
+"""The commands and their flags. Flags are spelled as the library's keywords are."""
+
+import argparse
+import re
+from typing import Any
+
+from .. import __version__
+
+
+class _Parser(argparse.ArgumentParser):
+    """Takes --poses_per_shard for --poses-per-shard, and guesses no flag from its start."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def flag(self, name: str, text: str, **options: Any) -> None:
+        self.add_argument(name, help=text, **options)
+        if "-" in name[2:]:
+            self.add_argument("--" + name[2:].replace("-", "_"), help=argparse.SUPPRESS, **options)
+
+    def switch(self, name: str, text: str) -> None:
+        self.flag(name, text, action="store_true")
+
+
+def _template(text: str) -> tuple[str, str]:
+    modality, equals, template = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} should be MODALITY=TEMPLATE, as in rgb={{pose}}/{{view}}.png")
+    return modality.strip(), template.strip()
+
+
+def _pose_ids(text: str) -> list[int]:
+    ids: list[int] = []
+    for part in filter(None, text.split(",")):
+        found = re.fullmatch(r"(?:pose_)?([0-9]{1,18})(?:-([0-9]{1,18}))?", part.strip())
+        if not found or not 0 <= int(found[2] or found[1]) - int(found[1]) < 10**7:
+            raise argparse.ArgumentTypeError(f"{part!r} is no pose id such as 12, and no range such as 12-15")
+        ids += range(int(found[1]), int(found[2] or found[1]) + 1)
+    return ids
+
+
+def _writing(parser: _Parser, layout: str = "tree") -> None:
+    parser.flag("--poses-per-shard", "default: as stored, or else 500", type=int, metavar="N")
+    parser.flag("--layout", f"default: as stored, or else {layout}", choices=("tree", "webdataset"))
+    parser.flag("--split", "default: train", default="train")
+    parser.switch("--replace", "replace poses that are there with other content")
+    _workers(parser)
+
+
+def _workers(parser: _Parser) -> None:
+    parser.flag("--workers", "processes; default: one for each core", type=int, metavar="N")
+
+
+def _scheduler(parser: _Parser) -> None:
+    parser.flag("--scheduler", "run on this Dask cluster, which shares the file system", metavar="ADDRESS")
+
+
+def _packing(parser: _Parser, layout: str = "tree") -> None:
+    _writing(parser, layout)
+    parser.flag("--modalities", "pack only these", nargs="+", action="extend", metavar="NAME")
+    parser.flag(
+        "--pattern",
+        "as in rgb='{pose}/{view}.png', once for each modality",
+        type=_template,
+        nargs="+",
+        action="extend",
+        metavar="MODALITY=TEMPLATE",
+    )
+    _scheduler(parser)
+
+
+def _publishing(parser: _Parser) -> None:
+    parser.add_argument("repo_id", help="user/name")
+    parser.switch("--private", "make a new repo private")
+    parser.flag("--revision", "the branch; default: main")
+    parser.flag("--license", "the Hub's id of the licence, such as cc-by-4.0")
+    parser.switch("--script-branch", "also publish the loading script for datasets 3.x, on the branch `script`")
+    parser.switch("--delete-missing", "drop poses that are on the Hub and not here")
+    parser.switch("--dry-run", "show what would be sent, and send nothing")
+    parser.flag("--token", "default: HF_TOKEN, or the one from `hf auth login`")
+
+
+def _source(parser: _Parser) -> None:
+    parser.add_argument("source", help="a folder of shards, one tar, a Hub id or a URL")
+    parser.flag("--revision", "for a Hub id")
+    parser.flag("--token", "for a Hub id; default: HF_TOKEN, or the one from `hf auth login`")
+
+
+def _poses(parser: _Parser, text: str) -> None:
+    parser.add_argument("--pose", "--poses", help=text, type=_pose_ids, nargs="+", action="extend", metavar="ID")
+
+
+def command_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="pose-shards",
+        description="Multi-view pose data in tar shards.",
+        epilog="Exit status: 0 done, 1 a fault in the data or the transfer, 2 a wrong call.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> _Parser:
+        return commands.add_parser(name, help=text, description=text)
+
+    demo = command("demo", "Draw a small animal from several cameras, and pack it.")
+    demo.add_argument("dest", nargs="?", default="data", help="default: data")
+    demo.flag("--poses", "default: 24", type=int, default=24, metavar="N")
+
+    pack = command("pack", "Pack renders, or other shards, into shards.")
+    pack.add_argument("src", help="a folder of pose_N/{modality}/{file}, or a shard set")
+    pack.add_argument("dest", help="the folder of the shards")
+    _packing(pack)
+    pack.switch("--dry-run", "show the matches, orphans, gaps and shards, and write nothing")
+
+    index = command("index", "Adopt or repair a folder of tars where it lies.")
+    index.add_argument("dir")
+    index.switch("--force", "accept tars that contradict a recorded checksum, and forget missing ones")
+    _workers(index)
+
+    info = command("info", "Print splits, counts, sizes and fields.")
+    _source(info)
+    info.switch("--json", "print JSON")
+
+    verify = command("verify", "Check every byte, and list every problem.")
+    _source(verify)
+    verify.switch("--decode", "also decode every file")
+    verify.switch("--json", "print JSON")
+    _workers(verify)
+    _scheduler(verify)
+
+    show = command("show", "Draw a contact sheet of views by modalities.")
+    _source(show)
+    show.flag("--out", "default: sheet.png", default="sheet.png")
+    _poses(show, "ids, or ranges such as 3-5; default: the first pose")
+    show.flag("--keypoints", "draw these over the image, such as npz.keypoints2d")
+    show.flag("--split", "default: the first")
+
+    unpack = command("unpack", "Write the files back, byte for byte.")
+    _source(unpack)
+    unpack.add_argument("dest")
+    _poses(unpack, "ids, or ranges such as 3-5; default: all")
+    unpack.flag("--split", "default: all, each but train in a folder of its name")
+    unpack.switch("--replace", "overwrite files that differ")
+
+    publish = command("publish", "Send shards to the Hugging Face Hub.")
+    publish.add_argument("dir")
+    _publishing(publish)
+
+    import_rec = command("import-rec", "Turn an MXNet RecordIO set into shards.")
+    import_rec.add_argument("src", help="a .rec file, or its folder")
+    import_rec.add_argument("dest")
+    _writing(import_rec)
+
+    export_rec = command("export-rec", "Write shards as an MXNet RecordIO set.")
+    _source(export_rec)
+    export_rec.add_argument("dest", help="the folder for train.rec, train.idx and property")
+    export_rec.switch("--sequential", "one record an image, not grouped by identity")
+    export_rec.flag("--column", "the images; default: rgb, or the only image column")
+    export_rec.flag("--split", "default: train", default="train")
+    return parser
+
+
+def upload_parser() -> argparse.ArgumentParser:
+    parser = _Parser(description="Pack renders and publish them to the Hugging Face Hub.")
+    parser.add_argument("src", help="a folder of pose_N/{modality}/{file}")
+    _publishing(parser)
+    _packing(parser, "webdataset")
+    parser.flag("--shard-dir", "keep the shards here, which a rerun then need not pack; default: a temporary folder")
+    parser.set_defaults(command="pack-and-upload")
+    return parser

@@ -1,0 +1,164 @@
+"""What each command does. One that returns False has found a fault in the data."""
+
+import contextlib
+import json
+import os
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import MissingError, TransferError, UsageError
+
+
+def _taken(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names}
+
+
+def _located(args: Namespace) -> Any:
+    from ..shardset import catalog
+
+    return catalog.locate(args.source, args.revision, args.token)
+
+
+def _pose_ids(args: Namespace) -> list[int] | None:
+    return [pose for part in args.pose for pose in part] if args.pose else None
+
+
+def _pack_options(args: Namespace) -> dict[str, Any]:
+    if args.pattern and len(dict(args.pattern)) < len(args.pattern):
+        raise UsageError("A modality has two patterns. Use * where its paths differ, as in '{pose}/{view}.*'.")
+    modalities = args.modalities and [
+        name.strip() for part in args.modalities for name in part.split(",") if name.strip()
+    ]
+    return {
+        **_taken(args, "poses_per_shard", "layout", "split"),
+        "modalities": modalities,
+        "pattern": args.pattern and dict(args.pattern),
+    }
+
+
+@contextlib.contextmanager
+def _executor(address: str | None) -> Iterator[Any]:
+    if address is None:
+        yield None
+        return
+    try:
+        import distributed
+    except ImportError:
+        raise UsageError("--scheduler needs Dask: install pose-shards with the extra `dask`.") from None
+    try:
+        client = distributed.Client(address, timeout=10)
+    except (OSError, ValueError) as error:
+        raise TransferError(f"No Dask scheduler answers at {address}: {error}.") from None
+    with client:
+        yield client.get_executor(pure=False)
+
+
+def demo(args: Namespace) -> None:
+    from ..demo import write_demo
+
+    print(f"{args.dest}: {write_demo(args.dest, args.poses)}")
+
+
+def pack(args: Namespace) -> None:
+    from ..writing import packing
+
+    if args.dry_run:
+        print(packing.preview(args.src, args.dest, **_pack_options(args)))
+        return
+    with _executor(args.scheduler) as executor:
+        report = packing.pack(
+            args.src,
+            args.dest,
+            **_pack_options(args),
+            **_taken(args, "replace", "workers"),
+            executor=executor,
+            progress=True,
+        )
+    print(f"{args.dest}: {report}")
+
+
+def index(args: Namespace) -> None:
+    from ..writing import adopting
+
+    print(f"{args.dir}: indexed {adopting.index(args.dir, args.force, workers=args.workers, progress=True):,} shards.")
+
+
+def info(args: Namespace) -> None:
+    from ..reading import summary
+
+    found = summary.summary(_located(args))
+    print(json.dumps(found, indent=1) if args.json else summary.summary_text(found))
+
+
+def verify(args: Namespace) -> bool:
+    from ..reading.verify import verify
+
+    with _executor(args.scheduler) as executor:
+        report = verify(_located(args), **_taken(args, "decode", "workers"), executor=executor, progress=not args.json)
+    print(json.dumps(report.as_dict(), indent=1) if args.json else report)
+    return report.ok
+
+
+def show(args: Namespace) -> None:
+    from ..reading.reader import ShardReader
+    from ..shardset import catalog
+
+    source = _located(args)
+    ShardReader(source, args.split or next(iter(catalog.open_set(source).filled))).show(
+        _pose_ids(args), args.keypoints, args.out
+    )
+    print(f"Wrote {args.out}.")
+
+
+def unpack(args: Namespace) -> None:
+    from ..writing import unpacking
+
+    count = unpacking.unpack(_located(args), args.dest, _pose_ids(args), args.split, args.replace)
+    print(f"{args.dest}: {count:,} files.")
+
+
+def publish(args: Namespace) -> None:
+    from ..hub import publishing
+
+    options = _taken(args, "private", "script_branch", "revision", "license", "dry_run", "delete_missing", "token")
+    print(publishing.publish(args.dir, args.repo_id, **options, progress=True))
+
+
+def pack_and_upload(args: Namespace) -> None:
+    from ..formats.manifest import Manifest
+    from ..hub.branch import Branch
+    from ..writing import appending, destination
+
+    _pack_options(args)
+    appending.check_options(args.layout, args.poses_per_shard)
+    branch = Branch(args.repo_id, args.revision, args.token)
+    if not os.path.isdir(args.src):
+        raise MissingError(f"{args.src} is no folder.")
+    if not args.dry_run:
+        branch.prepare(args.private)  # Hours of packing must not end at a missing token.
+    with (
+        contextlib.nullcontext(args.shard_dir)
+        if args.shard_dir
+        else tempfile.TemporaryDirectory(prefix="pose-shards-") as folder
+    ):
+        layout = args.layout or (destination.Destination(folder).root_manifest() or Manifest()).layout or "webdataset"
+        pack(Namespace(**vars(args) | {"dest": folder, "layout": layout, "dry_run": False}))
+        publish(Namespace(**vars(args), dir=folder))
+
+
+def import_rec(args: Namespace) -> None:
+    from ..rec import importing
+
+    report = importing.import_rec(
+        args.src, args.dest, **_taken(args, "poses_per_shard", "layout", "split", "replace", "workers"), progress=True
+    )
+    print(f"{args.dest}: {report}")
+
+
+def export_rec(args: Namespace) -> None:
+    from ..rec import exporting
+
+    count = exporting.export_rec(_located(args), args.dest, args.sequential, args.column, args.split)
+    print(f"{args.dest}: {count:,} images.")
