@@ -58,6 +58,10 @@ class Sampler:
         self.epoch = 0
         self._start = self._handed = 0  # The position where this pass began, and this rank's rows since.
         self._resuming = False
+        # A StatefulDataLoader loads its state only when the loop starts, so after the caller's `set_epoch`. If that
+        # state is of a finished loop, it then begins another pass, which must be of the epoch that was asked for.
+        self._asked: int | None = None
+        self._later: tuple[int, int] | None = None  # The epoch and the start of such a pass.
 
     def __len__(self) -> int:
         """This rank's rows in a whole epoch."""
@@ -70,11 +74,14 @@ class Sampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch. A state that was loaded for this epoch stays in force."""
-        if operator.index(epoch) != self.epoch or not self._resuming:
-            self._start, self._handed, self._resuming = 0, 0, False
-        self.epoch = operator.index(epoch)
+        self._asked, self._later = operator.index(epoch), None
+        if self._asked != self.epoch or not self._resuming:
+            self._go_to(self._asked, 0, resuming=False)
+
+    def _go_to(self, epoch: int, position: int, resuming: bool) -> None:
+        self.epoch, self._start, self._handed, self._resuming = epoch, position, 0, resuming
         if isinstance(self._data, ShardReader):
-            self._data.set_epoch(self.epoch)
+            self._data.set_epoch(epoch)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """The position in the epoch over all ranks, as of the indices that were handed out.
@@ -99,17 +106,20 @@ class Sampler:
         epoch, position = state.get("epoch"), state.get("position")
         if type(epoch) is not int or type(position) is not int or not 0 <= position <= self._rows:
             raise UsageError(f"The state's epoch {epoch!r} and position {position!r} do not fit {self._rows} rows.")
-        self.set_epoch(epoch)
-        self._start, self._handed, self._resuming = position, 0, True
+        asked, ended = self._asked, position == self._rows
+        self._later = None
+        if asked is not None and (asked > epoch or (asked == epoch and ended)):
+            self._later = asked, 0 if asked > epoch else position
+        self._go_to(*(self._later if self._later and ended else (epoch, position)), resuming=True)
 
     def __iter__(self) -> Iterator[int]:
         if not self._resuming:
-            self._start = self._handed = 0
+            self._go_to(*(self._later or (self.epoch, 0)), resuming=False)
         return self._indices()
 
     def _indices(self) -> Iterator[int]:
         # A loader may make iterators that it never uses, so a loaded state is spent only here.
-        self._resuming = False
+        self._resuming, self._asked = False, None
         first = self._start + self.rank
         positions = range(first, first + self._count(self._start) * self.world_size, self.world_size)
         key = shuffling.key(self._settings["seed"], self.epoch)

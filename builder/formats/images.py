@@ -3,6 +3,7 @@
 import contextlib
 import io
 import struct
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,10 +63,25 @@ def decode_with_pillow(data: bytes) -> np.ndarray:
 
 def check(data: bytes) -> None:
     """Raise for damage that shows without decoding. Pillow's decoder alone does not look at a PNG's CRCs."""
-    with _opened(data) as image:
-        image.verify()
+    if not _is_whole_png(data):
+        with _opened(data) as image:
+            image.verify()
     if data[:16] == _PNG_START and data[24] == 16 and data[25]:
         warn(_DEEP_COLOUR)
+
+
+def _is_whole_png(data: bytes) -> bool:
+    """What Pillow's `verify` checks, for a fraction of its cost. It has the last word on anything else."""
+    if data[:16] != _PNG_START or data[-8:] != _PNG_END or len(data) < 57:
+        return False
+    width, height, _, _ = _PNG_HEADER.unpack_from(data)
+    view, at = memoryview(data), 8
+    while at < len(data):
+        end = at + 8 + int.from_bytes(view[at : at + 4], "big")
+        if zlib.crc32(view[at + 4 : end]).to_bytes(4, "big") != data[end : end + 4]:
+            return False
+        at = end + 4
+    return 0 < width * height <= _MOST_FAST_PIXELS
 
 
 @contextlib.contextmanager

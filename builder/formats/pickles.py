@@ -215,7 +215,11 @@ def _dtype(code: str, state: Any) -> np.dtype:
         formats, offsets = [fields[name][0] for name in names], [fields[name][1] for name in names]
         if not all(isinstance(part, np.dtype) for part in formats) or not all(type(n) is int for n in (*offsets, size)):
             raise ValueError("a field without a dtype or an offset")
-        return np.dtype({"names": list(names), "formats": formats, "offsets": offsets, "itemsize": size})
+        titles = [fields[name][2] if len(fields[name]) > 2 else None for name in names]
+        if not all(title is None or isinstance(title, str) for title in titles):
+            raise ValueError("a field whose title is no text")
+        spec: Any = {"names": list(names), "formats": formats, "offsets": offsets, "titles": titles, "itemsize": size}
+        return np.dtype(spec)
     if subarray is not None:
         base, shape = subarray
         if not isinstance(base, np.dtype) or not _whole_numbers(shape):

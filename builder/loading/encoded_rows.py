@@ -28,6 +28,7 @@ class EncodedRowMaker(RowMaker):
         super().__init__(outputs, options.rows == "pose", options.decode)
         self._forms: dict[str, str] = {}
         self._suspect = {out.name for out in outputs if schemas.has_unreadable(schema[out.column])}
+        self._images = {out.name for out in outputs if set(schema[out.column]["endings"]) <= images.FORMATS.keys()}
         self._skipping = options.on_bad_files != "error"
         self._names: tuple[Shard | None, Sequence[str]] = (None, ())
         text = datasets.Value("string")
@@ -61,11 +62,11 @@ class EncodedRowMaker(RowMaker):
         if form == "value" or output.inside:
             value = super()._cell(shard, member, get, output, decoded)
             return _native(value) if form == "value" else stored(value)
-        data, checked = get(member), shard.index.checked
+        data = get(member)
         # `datasets` decodes later, where a row can no longer be left out, and where Pillow does not name the member.
-        if output.name in self._suspect or (self._skipping and not checked):
+        if output.name in self._suspect or (self._skipping and shard.entry is None):
             self.value(shard, member, data)
-        elif form == "image" and not (checked and data.startswith((b"\x89PNG", b"\xff\xd8\xff"))):
+        elif form == "image" or (self._skipping and output.name in self._images):
             try:
                 images.check(data)
             except ShardError as error:

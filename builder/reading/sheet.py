@@ -176,7 +176,7 @@ def _distinct(value: int) -> tuple[int, ...]:
 
 
 def _mark(tile: Image.Image, points: np.ndarray, scale: float) -> None:
-    if points.ndim < 2 or points.shape[-1] not in (2, 3) or points.dtype.kind not in "iuf":
+    if points.ndim not in (2, 3) or points.shape[-1] not in (2, 3) or points.dtype.kind not in "iuf":
         raise UsageError(
             f"Keypoints need the shape (n, 2), or (n, 3) with a visibility, and these have {points.shape}."
         )

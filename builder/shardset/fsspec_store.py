@@ -85,7 +85,7 @@ class _FsspecFile(File):
 
 
 def _range(start: int, end: int, filesystem: Any, path: str) -> bytes:
-    data: bytes = filesystem.cat_file(path, start, end)
+    data: bytes = filesystem.cat_file(path, start=start, end=end)
     if len(data) != end - start:
         raise OSError(f"asked for {end - start:,} bytes and got {len(data):,}")
     return data

@@ -69,7 +69,7 @@ def _image(value: Any, kind: str) -> bytes:
         raise ValueError(f"{kind} has no such pixels. {remedy}") from None
     back = images.decode(file.getvalue())
     if (back.dtype, back.shape) != (pixels.dtype, pixels.shape) or (
-        kind != "JPEG" and back.tobytes() != pixels.tobytes()
+        kind != "JPEG" and not np.array_equal(back, pixels, equal_nan=True)
     ):
         raise ValueError(f"it would read back changed, as {_described(back)}. {remedy}")
     if kind == "JPEG":

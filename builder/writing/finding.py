@@ -70,9 +70,11 @@ class Findings:
     def add_folder(self, folder: str, files: Collection[str], modalities: Collection[str] | None) -> None:
         kept = [name for name in files if modalities is None or modality(name) in modalities]
         self.excluded += len(files) - len(kept)
+        if not files:
+            raise MissingError(f"{folder} is empty, so nothing was written. Render that pose again, or remove it.")
         if not kept:
-            has = f"has none of the modalities {some(list(modalities or ()))}" if files else "is empty"
-            raise MissingError(f"{folder} {has}, so nothing was written. Render that pose again, or remove its folder.")
+            asked, there = some(list(modalities or ())), some(sorted(set(map(modality, files))))
+            raise MissingError(f"{folder} has {there}, and none of the modalities {asked}. Nothing was written.")
         if not any("/" in name for name in kept):
             raise no_modalities(folder, kept)
         shared = self.shared(kept)

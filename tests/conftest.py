@@ -1,0 +1,61 @@
+import atexit
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+import hub_stand_in
+
+HUB, HOME = hub_stand_in.Hub(), tempfile.mkdtemp(prefix="pose-shards-tests-")
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "AWS_"))]:
+    del os.environ[name]
+os.environ |= hub_stand_in.environment(HUB.url, HOME)
+
+import datasets  # noqa: E402
+
+import pose_shards as ps  # noqa: E402
+from pose_shards_builder.shardset import retry  # noqa: E402
+
+import renders  # noqa: E402
+
+datasets.config.USE_PARQUET_EXPORT = False
+retry.FIRST_WAIT = 0.001
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    expected = os.environ.get("EXPECTED_DATASETS", datasets.__version__)
+    if datasets.__version__ != expected:
+        raise pytest.UsageError(f"This run is for datasets {expected}, and {datasets.__version__} was imported.")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    """Each test has its own working directory and its own `datasets` cache."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    for each in (HUB.repos, HUB.blobs, HUB.faults, HUB.seen):
+        each.clear()
+    monkeypatch.setenv("HF_TOKEN", hub_stand_in.TOKEN)
+    return HUB
+
+
+@pytest.fixture
+def expected(tmp_path):
+    """The rows of six poses of three views, which lie in renders/."""
+    return renders.make(tmp_path / "renders", range(6))
+
+
+@pytest.fixture
+def shards(tmp_path, expected):
+    """Those poses in three shards."""
+    ps.pack("renders", "shards", poses_per_shard=2, workers=1)
+    return tmp_path / "shards"

@@ -1,0 +1,323 @@
+"""A stand-in for the Hugging Face Hub and its CDN on two loopback ports, with faults on request.
+
+The CDN also serves local folders under /files/, as any web server would.
+"""
+
+import base64
+import hashlib
+import json
+import re
+import socket
+import threading
+import time
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
+
+TOKEN, READ_TOKEN = "hf_write", "hf_read"
+
+
+@dataclass
+class Repo:
+    private: bool = False
+    commits: dict = field(default_factory=dict)  # For each commit, its files: path -> (content, whether it is large).
+    branches: dict = field(default_factory=dict)
+    history: list = field(default_factory=list)  # Branch, commit and number of operations.
+
+    def files(self, revision="main"):
+        return self.commits[self.branches.get(revision, revision)]
+
+    def commit(self, changes, branch="main"):
+        files = dict(self.files(branch)) if branch in self.branches else {}
+        for path, content in changes.items():
+            if content is None:
+                files = {name: file for name, file in files.items() if name != path and not name.startswith(path + "/")}
+            else:
+                files[path] = content if isinstance(content, tuple) else (content, path.endswith(".tar"))
+        sha = hashlib.sha1(b"%d %d" % (id(self), len(self.commits))).hexdigest()
+        self.commits[sha], self.branches[branch] = files, sha
+        self.history.append((branch, sha, len(changes)))
+        return sha
+
+
+@dataclass
+class Fault:
+    """`action` is a status, a function to call first, "lose answer", "ignore range", or ("cut", bytes)."""
+
+    pattern: str
+    action: object
+    times: int
+    after: int
+
+
+@dataclass
+class Seen:
+    line: str
+    on_cdn: bool
+    token: str | None
+    sent: int = 0
+
+
+class Hub:
+    def __init__(self, delay=0.0, bytes_a_second=None):
+        self.repos, self.blobs, self.faults, self.seen = {}, {}, [], []
+        self.signature = 0  # Addresses with an older one have expired.
+        self.delay, self._rate, self._free_at = delay, bytes_a_second, 0.0
+        self.lock = threading.RLock()
+        self.url, self.cdn = self._serve(False), self._serve(True)
+
+    def _serve(self, on_cdn):
+        handler = type("Handler", (_Handler,), {"hub": self, "on_cdn": on_cdn})
+        server = type("Server", (ThreadingHTTPServer,), {"request_queue_size": 128, "handle_error": lambda *_: None})
+        running = server(("127.0.0.1", 0), handler)
+        threading.Thread(target=running.serve_forever, daemon=True).start()
+        return f"http://127.0.0.1:{running.server_port}"
+
+    def fail(self, pattern, action, times=1, after=0):
+        self.faults.append(Fault(pattern, action, times, after))
+
+    def requests(self, pattern):
+        return [each for each in self.seen if re.search(pattern, each.line)]
+
+    def put(self, repo_id, folder):
+        """A repo that somebody made with other tools."""
+        repo = self.repos[repo_id] = Repo()
+        repo.commit(
+            {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+        )
+        return repo
+
+    def address(self, folder):
+        return f"{self.cdn}/files{folder}"
+
+    def oid(self, content):
+        with self.lock:
+            if (oid := self.blobs.get(id(content))) is None:
+                oid = hashlib.sha256(content).hexdigest()
+                self.blobs[oid], self.blobs[id(content)] = content, oid
+                self.blobs[oid, id(content)] = content  # Keeps the id from being used again.
+            return oid
+
+    def throttle(self, size):
+        """All connections share one link."""
+        if self._rate:
+            with self.lock:
+                self._free_at = max(self._free_at, time.monotonic() - 0.002) + size / self._rate
+                due = self._free_at
+            time.sleep(max(due - time.monotonic(), 0))
+
+
+def _blob_id(content):
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle_one(self):
+        hub, parts = self.hub, urlsplit(self.path)
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.query, self.action = parse_qs(parts.query), None
+        self.token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
+        self.seen = Seen(f"{self.command} {parts.path}", self.on_cdn, self.token)
+        with hub.lock:
+            hub.seen.append(self.seen)
+            for fault in hub.faults:
+                if fault.times and re.search(fault.pattern, self.seen.line):
+                    fault.after -= 1
+                    if fault.after < 0:
+                        fault.times, self.action = fault.times - 1, fault.action
+                        break
+        time.sleep(hub.delay)
+        if callable(self.action):
+            self.action()
+        if isinstance(self.action, int):
+            return self.answer(self.action, {"error": "injected"}, {"Retry-After": "0"})
+        return self.serve_cdn(unquote(parts.path)) if self.on_cdn else self.serve_hub(parts.path)
+
+    do_GET = do_HEAD = do_POST = do_PUT = handle_one
+
+    def answer(self, status, content=b"", headers=None):
+        if self.action == "lose answer":
+            return self.hang_up()
+        content = content if isinstance(content, (bytes, memoryview)) else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(content), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        cut = self.action[1] if isinstance(self.action, tuple) else len(content)
+        sent = memoryview(content)[: 0 if self.command == "HEAD" else cut]
+        for at in range(0, len(sent), 1 << 16):
+            self.hub.throttle(len(chunk := sent[at : at + (1 << 16)]))
+            self.seen.sent += len(chunk)
+            self.wfile.write(chunk)
+        return self.hang_up() if cut < len(content) else None
+
+    def hang_up(self):
+        self.close_connection = True
+        self.connection.shutdown(socket.SHUT_RDWR)
+
+    def refuse(self, status, code):
+        return self.answer(status, {"error": code}, {"X-Error-Code": code})
+
+    def send_file(self, content, headers):
+        span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if not span or self.action == "ignore range":
+            return self.answer(200, content, headers)
+        start, end = int(span[1]), min(int(span[2] or len(content)) + 1, len(content))
+        if start >= len(content):
+            return self.answer(416)
+        return self.answer(
+            206, memoryview(content)[start:end], headers | {"Content-Range": f"bytes {start}-{end - 1}/{len(content)}"}
+        )
+
+    def serve_cdn(self, path):
+        hub, oid = self.hub, path.rpartition("/")[2]
+        if path.startswith("/files/"):
+            file = Path(path.removeprefix("/files"))
+            return (
+                self.send_file(file.read_bytes(), {"ETag": f'"{file.stat().st_mtime_ns}"'})
+                if file.is_file()
+                else self.answer(404)
+            )
+        if self.command == "PUT":
+            return self.answer(200 if hub.oid(self.body) == oid else 400)
+        if self.query.get("signature") != [str(hub.signature)]:
+            return self.answer(403)
+        return self.send_file(hub.blobs[oid], {"ETag": f'"{oid}"'})
+
+    def serve_hub(self, path):
+        hub = self.hub
+        if path == "/api/validate-yaml":
+            return self.answer(200, {"errors": [], "warnings": []})
+        if path == "/api/repos/create":
+            return self.create(json.loads(self.body))
+        found = re.fullmatch(
+            r"(?:/api)?/datasets/([^/]+/[^/]+?)(?:\.git/info/lfs/objects)?(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?", path
+        )
+        repo = found and hub.repos.get(found[1])
+        if not repo or (repo.private and self.token not in (TOKEN, READ_TOKEN)):
+            return self.refuse(404 if self.token else 401, "RepoNotFound")
+        verb, revision, name = found[2] or "revision", unquote(found[3] or "main"), unquote(found[4] or "")
+        if verb in ("preupload", "batch", "commit", "branch") and self.token != TOKEN:
+            return self.refuse(403, "Forbidden")
+        if verb == "branch":
+            repo.branches.setdefault(revision, repo.branches["main"])
+            return self.answer(200, {})
+        if (sha := repo.branches.get(revision, revision)) not in repo.commits:
+            return self.refuse(404, "RevisionNotFound")
+        self.repo_id, self.repo, self.revision, self.sha, self.files = found[1], repo, revision, sha, repo.commits[sha]
+        route = getattr(self, "route_" + verb.replace("-", "_"), None)
+        return route(name) if route else self.refuse(404, "EntryNotFound")
+
+    def create(self, asked):
+        repo_id = f"{asked['organization']}/{asked['name']}"
+        if self.token != TOKEN or asked["organization"] != "user":
+            return self.refuse(403, "Forbidden")
+        status = 409 if repo_id in self.hub.repos else 200
+        if status == 200:
+            self.hub.repos[repo_id] = Repo(asked.get("visibility") == "private" or bool(asked.get("private")))
+            self.hub.repos[repo_id].commit({".gitattributes": b"*.tar filter=lfs\n"})
+        return self.answer(status, {"url": f"{self.hub.url}/datasets/{repo_id}"})
+
+    def described(self, path):
+        if path not in self.files:
+            return {"type": "directory", "path": path, "oid": "0" * 40}
+        content, large = self.files[path]
+        record = {
+            "type": "file",
+            "path": path,
+            "size": len(content),
+            "oid": _blob_id(self.hub.oid(content).encode() if large else content),
+        }
+        return record | (
+            {"lfs": {"oid": self.hub.oid(content), "size": len(content), "pointerSize": 130}} if large else {}
+        )
+
+    def paths(self):
+        return sorted({*self.files, *(str(parent) for path in self.files for parent in Path(path).parents[:-1])})
+
+    def route_revision(self, _):
+        siblings = [{"rfilename": path} for path in self.files]
+        return self.answer(
+            200, {"id": self.repo_id, "sha": self.sha, "private": self.repo.private, "siblings": siblings}
+        )
+
+    def route_tree(self, folder):
+        deep, prefix = (
+            self.query.get("recursive", [""])[0].lower() in ("true", "1"),
+            folder and folder.rstrip("/") + "/",
+        )
+        inside = [path for path in self.paths() if path.startswith(prefix) and (deep or "/" not in path[len(prefix) :])]
+        return self.answer(200, list(map(self.described, inside))) if inside else self.refuse(404, "EntryNotFound")
+
+    def route_paths_info(self, _):
+        asked = parse_qs(self.body.decode()).get("paths", [])
+        return self.answer(200, [self.described(path) for path in self.paths() if path in asked])
+
+    def route_resolve(self, path):
+        if path not in self.files:
+            return self.refuse(404, "EntryNotFound")
+        (content, large), headers = self.files[path], {"X-Repo-Commit": self.sha}
+        if not large:
+            return self.send_file(content, headers | {"ETag": f'"{_blob_id(content)}"'})
+        oid = self.hub.oid(content)
+        location = f"{self.hub.cdn}/blobs/{oid}?signature={self.hub.signature}"
+        return self.answer(
+            302, b"", headers | {"Location": location, "X-Linked-Etag": f'"{oid}"', "X-Linked-Size": len(content)}
+        )
+
+    def route_preupload(self, _):
+        paths = [each["path"] for each in json.loads(self.body)["files"]]
+        modes = ["lfs" if path.endswith((".tar", ".png")) else "regular" for path in paths]
+        return self.answer(
+            200,
+            {
+                "files": [
+                    {"path": path, "uploadMode": mode, "shouldIgnore": False}
+                    for path, mode in zip(paths, modes, strict=True)
+                ]
+            },
+        )
+
+    def route_batch(self, _):
+        objects = json.loads(self.body)["objects"]
+        for each in objects:
+            if each["oid"] not in self.hub.blobs:
+                each["actions"] = {"upload": {"href": f"{self.hub.cdn}/blobs/{each['oid']}"}}
+        return self.answer(200, {"transfer": "basic", "objects": objects})
+
+    def route_commit(self, _):
+        header, *operations = map(json.loads, self.body.splitlines())
+        changes = {}
+        for each in operations:
+            kind, value = each["key"], each["value"]
+            if kind == "deletedFile" and value["path"] not in self.files:
+                return self.refuse(404, "EntryNotFound")
+            content = (base64.b64decode(value["content"]), False) if kind == "file" else None
+            changes[value["path"].rstrip("/")] = (self.hub.blobs[value["oid"]], True) if kind == "lfsFile" else content
+        with self.hub.lock:
+            if header["value"].get("parentCommit") not in (None, self.repo.branches[self.revision]):
+                return self.answer(412, {"error": "A commit has happened since."})
+            sha = self.repo.commit(changes, self.revision)
+        return self.answer(200, {"commitOid": sha, "commitUrl": f"{self.hub.url}/datasets/{self.repo_id}/commit/{sha}"})
+
+
+def environment(url, home):
+    """What keeps the real clients on loopback. It must be set before they are imported."""
+    return {
+        "HF_ENDPOINT": url,
+        "HF_HOME": str(home),
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
+    }

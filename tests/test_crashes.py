@@ -1,0 +1,133 @@
+"""Real processes that die, run out of room, or meet each other."""
+
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pose_shards as ps
+
+import renders
+from checks import COMMAND, assert_same, exact, python, read
+
+# Stops at the nth call that changes the disk. One import serves all steps: each is a forked process.
+STEPPER = """
+import errno, os, signal, sys
+from pose_shards_builder.cli.main import main
+from pose_shards_builder.writing import packing
+
+how, split = sys.argv[1:]
+for line in sys.stdin:
+    if not (child := os.fork()):
+        left = int(line)
+
+        def counted(call):
+            def stepping(*arguments, **options):
+                global left
+                left -= 1
+                if left == 0 and how == "full disk":
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                if left == 0:
+                    os.kill(os.getpid(), signal.SIGKILL if how == "kill" else signal.SIGINT)
+                return call(*arguments, **options)
+            return stepping
+
+        for name in ("replace", "fsync", "unlink", "mkdir"):
+            setattr(os, name, counted(getattr(os, name)))
+        os.dup2(2, 1)
+        status = main(["pack", "more", "shards", "--replace", "--workers", "1", "--split", split])
+        os._exit(status if left <= 0 else 99)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "split"), [("kill", "train"), ("kill", "test"), ("ctrl-c", "train"), ("full disk", "train")]
+)
+def test_a_packer_that_stops_at_any_step_leaves_whole_poses_and_a_rerun_no_litter(how, split):
+    old, new = renders.make("renders", [0, 1, 2], views=1), renders.make("more", [1, 3, 4], views=1, seed=1)
+    ps.pack("renders", "before", 2)
+    shutil.copytree("before", "after")
+    ps.pack("more", "after", replace=True, split=split)
+    statuses = set()
+    with open("said", "w") as said:
+        stepper = subprocess.Popen(
+            [sys.executable, "-c", STEPPER, how, split],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=said,
+            text=True,
+        )
+    with stepper:
+        for step in itertools.count(1):
+            shutil.rmtree("shards", ignore_errors=True)
+            shutil.copytree("before", "shards")
+            print(step, file=stepper.stdin, flush=True)
+            if (status := int(stepper.stdout.readline())) == 99:
+                break
+            statuses.add(status)
+            found = read("shards")
+            assert {0, 1, 2} <= {row["pose_id"] for row in found}
+            assert all(exact(row) in exact(old + new) for row in found)
+            ps.pack("more", "shards", replace=True, split=split, workers=1)
+            assert renders.contents("shards") == renders.contents("after"), step
+    assert step > 20
+    assert statuses - {0} == {{"kill": -signal.SIGKILL, "ctrl-c": 130, "full disk": 1}[how]}
+    assert "Traceback" not in Path("said").read_text()
+
+
+def test_a_write_that_the_system_cuts_short_changes_nothing(shards):
+    before = renders.contents(shards)
+    renders.make("more", [6, 8], views=40)
+    limited = ["bash", "-c", 'ulimit -f 64; exec "$@"', "-", *COMMAND, "pack", "more", "shards"]
+    done = subprocess.run(limited, capture_output=True, text=True)
+    assert (done.returncode, "File too large" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+    assert renders.contents(shards) == before
+
+
+def test_ctrl_c_in_a_terminal_stops_all_workers_without_a_traceback():
+    renders.make("renders", range(300), views=1)
+    arguments = [*COMMAND, "pack", "renders", "shards", "--poses-per-shard", "1", "--workers", "2"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, start_new_session=True) as packer:
+        while not list(Path().glob("shards/.staging/*/*.tar")) and packer.poll() is None:
+            pass
+        os.killpg(packer.pid, signal.SIGINT)
+        assert "Traceback" not in packer.stderr.read()
+    assert packer.returncode == 130
+    ps.pack("renders", "shards", 1)
+    assert len(ps.ShardReader("shards")) == 300
+    assert not [name for name in os.listdir("shards") if name.startswith(".")]
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_packers_at_once_on_one_shard_all_land(named):
+    for pose in range(12):
+        renders.make(f"part{pose % 4}", [pose])
+        if named:
+            os.rename(f"part{pose % 4}/pose_{pose:06d}", f"part{pose % 4}/{'abcdefghijkl'[pose]}")
+    python("""
+import multiprocessing
+from pose_shards_builder.writing.packing import pack
+barrier = multiprocessing.Barrier(4)
+packers = [multiprocessing.get_context("fork").Process(target=lambda n=n: (barrier.wait(), pack(f"part{n}", "shards"))) for n in range(4)]
+[each.start() for each in packers], [each.join() for each in packers]
+assert not any(each.exitcode for each in packers)
+""")
+    rows = sorted(read("shards"), key=lambda row: row.get("name", ""))
+    assert_same([row["npz"] for row in rows], [row["npz"] for row in renders.rows(range(12))])
+    assert ps.verify("shards").problems == []
+
+
+def test_a_reader_whose_shard_is_replaced_goes_on_with_the_old_file_or_raises(shards, expected):
+    reading, waiting = ps.ShardReader(shards), ps.ShardReader(shards)
+    assert_same(reading[0], expected[0])
+    renders.make("other", [0], seed=1)
+    ps.pack("other", shards, replace=True)
+    assert_same(reading[1], expected[1])
+    with pytest.raises(ps.DamagedError, match="was replaced after the source was opened"):
+        waiting[1]
