@@ -106,7 +106,8 @@ def test_map_filter_and_shuffle_keep_every_bit(shards, streaming, images, rows):
     assert_same(sorted(changed, key=lambda row: row["key"]), wanted)
 
 
-def test_a_batched_map_keeps_clips_and_json():
+@both_ways
+def test_a_batched_map_keeps_clips_and_json(streaming):
     clip = {"frames": np.ones((2, 3, 3), "u1"), "prompt": "walk", "fps": 8, "tags": ["a", "b"]}
     renders.tar(
         "clips.tar",
@@ -116,7 +117,8 @@ def test_a_batched_map_keeps_clips_and_json():
             for name, data in (("npy", renders.npy(clip)), ("json", b'{"a": [[1], [2, 3]], "b": [{"c": 0.5}]}'))
         },
     )
-    dataset = ps.load_dataset("clips.tar", split="train")
+    dataset = ps.load_dataset("clips.tar", split="train", streaming=streaming)
+    assert_same([row["meta"] for row in dataset.rename_column("json", "meta")], [row["json"] for row in dataset])
     mapped = dataset.map(
         lambda batch: {"n": [len(a) + len(b) for a, b in zip(batch["npy"], batch["json"], strict=True)]}, batched=True
     )
@@ -201,7 +203,7 @@ def test_a_stream_resumes_without_reading_what_it_skips(shards, expected, indexe
         return dataset.load_state_dict(state) or dataset if state else dataset
 
     first = stream()
-    taken = [row for _, row in zip(range(8), first, strict=False)]
+    taken = [row for _, row in zip(range(10), first, strict=False)]
     renders.flip(shards / f"shard_0000{int(indexed)}.tar", 600)
     second = stream(first.state_dict())
     taken += [row for _, row in zip(range(5), second, strict=False)]

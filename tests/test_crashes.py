@@ -114,7 +114,10 @@ def test_packers_at_once_on_one_shard_all_land(named):
 import multiprocessing
 from pose_shards_builder.writing.packing import pack
 barrier = multiprocessing.Barrier(4)
-packers = [multiprocessing.get_context("fork").Process(target=lambda n=n: (barrier.wait(), pack(f"part{n}", "shards"))) for n in range(4)]
+def run(n):
+    barrier.wait()
+    pack(f"part{n}", "shards")
+packers = [multiprocessing.get_context("fork").Process(target=run, args=(n,)) for n in range(4)]
 [each.start() for each in packers], [each.join() for each in packers]
 assert not any(each.exitcode for each in packers)
 """)

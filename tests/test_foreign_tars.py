@@ -188,7 +188,8 @@ def refuse(event, arguments):
         raise PermissionError(13, "Read-only file system")
 sys.addaudithook(refuse)
 for source in ("shards", "old"):
-    print(len(ps.ShardReader(source)), len(ps.load_dataset(source, split="train", cache_dir="cache")), ps.verify(source).ok)
+    print(len(ps.ShardReader(source)), len(ps.load_dataset(source, split="train", cache_dir="cache")))
+    print(ps.verify(source).ok)
 print(len(ps.TarFileReader("old/a.tar")))
 """
     assert python(code).split() == ["18", "18", "True", "6", "6", "True", "24"]

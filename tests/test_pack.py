@@ -32,7 +32,7 @@ def test_the_folder_has_the_files_of_the_format(shards):
         *(f"shard_0000{n}.tar" for n in range(3)),
         "shards_index.csv",
     ]
-    rows = list(csv.reader((shards / "shards_index.csv").open()))
+    rows = list(csv.reader((shards / "shards_index.csv").read_text().splitlines()))
     data = (shards / "shard_00001.tar").read_bytes()
     assert rows[0] == ["shard", "pose_start", "pose_end", "num_poses", "num_files", "bytes", "sha256"]
     assert rows[2] == ["shard_00001.tar", "2", "3", "2", "24", str(len(data)), hashlib.sha256(data).hexdigest()]
@@ -257,7 +257,10 @@ def test_pack_to_shards_keeps_its_shape(expected):
         ("shard_00000.tar", 3),
     ]
     assert second[0]["sha256"] == ps.sha256_file("shards/shard_00000.tar", buf=1000)
-    merged = [(row["shard"], row["num_poses"], row["note"]) for row in csv.DictReader(Path("all.csv").open())]
+    merged = [
+        (row["shard"], row["num_poses"], row["note"])
+        for row in csv.DictReader(Path("all.csv").read_text().splitlines())
+    ]
     assert merged == [("shard_00000.tar", "3", ""), ("shard_00001.tar", "1", ""), ("shard_00009.tar", "", "mine")]
     assert ps.ShardReader("shards").columns == ["npz", "rgb", "seg"]
     assert "3 poses added" in said[0]

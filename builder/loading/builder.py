@@ -61,7 +61,7 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
         options["identity"] = repr((self._set.identity, __version__, options.get("columns"), stamps))
         self._own_features = options.get("features") is None
         self._mirror: str | None = None
-        super().__init__(config_name=config_name, token=token, storage_options=storage_options, **options)
+        super().__init__(config_name=config_name, **options)
 
     def get_exported_dataset_info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo()  # datasets 3 would take the features from a README beside the script.

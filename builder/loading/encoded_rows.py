@@ -61,7 +61,7 @@ class EncodedRowMaker(RowMaker):
             return None if member < 0 else get(member)
         if form == "value" or output.inside:
             value = super()._cell(shard, member, get, output, decoded)
-            return _native(value) if form == "value" else stored(value)
+            return _native(value, self.by_pose) if form == "value" else stored(value)
         data = get(member)
         # `datasets` decodes later, where a row can no longer be left out, and where Pillow does not name the member.
         if output.name in self._suspect or (self._skipping and shard.entry is None):
@@ -108,7 +108,8 @@ def _form(output: Output, column: schemas.Column, options: Any) -> tuple[str, An
         and not field["min_shape"]
         and not (field["dtype"] == "bool" and endings == {"npz"})
     ]
-    return "member", PoseMember(python_paths=None if changes or troubles else json.dumps(python))
+    unknown_json = not fields and endings == {"json"}
+    return "member", PoseMember(python_paths=None if changes or troubles else json.dumps(unknown_json or python))
 
 
 def _feature(kind: arrow_types.Type) -> Any:
@@ -122,13 +123,14 @@ def _list_of(feature: Any) -> Any:
     return [feature] if isinstance(feature, dict) else _LIST(feature)
 
 
-def _native(value: Any) -> Any:
+def _native(value: Any, in_list: bool) -> Any:
+    """A value as Arrow takes it. In a list of dicts, datasets 3 fails on arrays."""
     if isinstance(value, dict):
-        return {key: _native(item) for key, item in value.items()}
+        return {key: _native(item, in_list) for key, item in value.items()}
     if isinstance(value, np.ndarray):
         return (
             value.tolist()
-            if value.dtype.kind in "US" or not value.size
+            if in_list or value.dtype.kind in "US" or not value.size
             else value.astype(value.dtype.newbyteorder("="))
         )
     return value

@@ -16,6 +16,10 @@ from ..shardset import members
 from ..shardset.shard import undecodable
 
 _STORAGE = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})
+_WOULD_CHANGE = (
+    "`datasets` would write a decoded column back through Arrow, which would change some of its values. Give `map` "
+    "that column with input_columns=[...], and choose or rename columns with columns= when you load."
+)
 
 
 def stored(value: Any) -> dict[str, Any] | None:
@@ -39,7 +43,7 @@ class PoseMember:
 
     A cached `map` writes the values that its function looked at back through Arrow, without asking the feature to
     encode them. `python_paths` lets `cast_storage` rebuild them: it lists, as JSON, the paths of the values that are
-    no arrays. It is None if Arrow would change some value of this column.
+    no arrays, or is "true" if none is. It is None if Arrow would change some value of this column.
     """
 
     many: bool = False
@@ -66,11 +70,9 @@ class PoseMember:
         if pa.types.is_null(kind) or (pa.types.is_struct(kind) and {each.name for each in kind} == {"bytes", "path"}):
             return storage if storage.type == self() else pa.array(storage.to_pylist(), self())
         if self.python_paths is None:
-            raise UsageError(
-                "`map` would write a column that it has looked at back through Arrow, which would change some of its "
-                "values. Pass that column with input_columns=[...], and return new values under new names."
-            )
-        python = {tuple(path) for path in json.loads(self.python_paths)}
+            raise UsageError(_WOULD_CHANGE)
+        paths = json.loads(self.python_paths)
+        python = None if paths is True else {tuple(path) for path in paths}
         if self.many:
             rows = [[stored(_rebuilt(item, (), python)) for item in row] if row.is_valid else None for row in storage]
             return pa.array(rows, self())
@@ -86,10 +88,10 @@ def _decoded(value: Any) -> Any:
         raise undecodable(value["path"], error) from None
 
 
-def _rebuilt(scalar: pa.Scalar, path: Path, python: set[Path]) -> Any:
+def _rebuilt(scalar: pa.Scalar, path: Path, python: set[Path] | None) -> Any:
     """Arrow gives every row all the keys of the column, so a key that is null was not there."""
-    if not scalar.is_valid:
-        return None
+    if python is None or not scalar.is_valid:
+        return scalar.as_py()
     if pa.types.is_struct(scalar.type):
         return {key: _rebuilt(item, (*path, key), python) for key, item in scalar.items() if item.is_valid}
     if path in python:
@@ -101,6 +103,8 @@ def _rebuilt(scalar: pa.Scalar, path: Path, python: set[Path]) -> Any:
         if len(lengths) != 1 or values.null_count:
             raise TypeError("the lists make no array")
         values, shape = values.flatten(), [*shape, int(lengths[0])]
+    if pa.types.is_null(values.type) and not len(values):
+        raise UsageError(_WOULD_CHANGE)  # An empty array has lost its shape and its dtype.
     if pa.types.is_string(values.type):
         return np.array(values.to_pylist()).reshape(shape) if shape else scalar.as_py()
     if values.null_count or not pa.types.is_primitive(values.type):

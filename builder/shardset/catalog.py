@@ -65,7 +65,7 @@ def locate(
         from .fsspec_store import FsspecStore
 
         folder, only = _split_tar(text)
-        return Source(FsspecStore(folder, storage_options or {}), only)
+        return Source(FsspecStore(folder, dict(storage_options or {})), only)
     path = os.path.abspath(os.path.expanduser(text))
     if not os.path.exists(path):
         raise MissingError(f"{text} does not exist. A source is a folder of shards, one tar, a Hub id or a URL.")
