@@ -1,0 +1,36 @@
+"""The Hub stand-in of the tests behind a slow link, in a process of its own."""
+
+import multiprocessing
+
+from tests.hub_stand_in import Hub, environment
+
+__all__ = ["BYTES_A_SECOND", "Link", "environment"]
+
+DELAY, BYTES_A_SECOND = 0.03, 200e6 / 8
+
+
+class Link:
+    def __init__(self):
+        self._pipe, theirs = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(target=_serve, args=(theirs,), daemon=True).start()
+        self.url = self._pipe.recv()
+
+    def put(self, repo_id, folder):
+        self._pipe.send((repo_id, folder))
+        self._pipe.recv()
+
+    def traffic(self):
+        """The requests since the last call, each with the bytes of its answer."""
+        self._pipe.send(None)
+        return self._pipe.recv()
+
+
+def _serve(pipe):
+    hub = Hub(DELAY, BYTES_A_SECOND)
+    pipe.send(hub.url)
+    while True:
+        if asked := pipe.recv():
+            for content, _ in hub.put(*asked).files().values():
+                hub.oid(content)
+        pipe.send([(each.line, each.sent) for each in hub.seen])
+        hub.seen.clear()

@@ -1,0 +1,168 @@
+"""Local reading, against the peers."""
+
+import hashlib
+import io
+import tarfile
+
+import datasets
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+import pose_shards as ps
+from pose_shards_builder.shardset import members
+
+from . import peers, reference
+from .reference import FILES, ROWS
+from .timing import against_fastest, in_turns, rates, verdict
+
+OURS, CLIPS, CLIP_SHAPE = "pose-shards", 48, (8, 256, 256, 3)
+
+
+def shuffled(dataset):
+    return dataset if isinstance(dataset, IterableDataset) else (dataset[row] for row in ps.Sampler(dataset))
+
+
+def digests(rows, names, dtypes):
+    """What a side gives, in any order. The built-in loader gives lists, which get the dtype that they came from."""
+    found = []
+    for row in rows:
+        digest = hashlib.sha256()
+        for name in names:
+            for key, value in sorted(row[name].items()) if isinstance(row[name], dict) else [(name, row[name])]:
+                array = np.asarray(value, dtypes[key] if isinstance(value, list) else None)
+                digest.update(
+                    f"{key} {array.shape} {'' if array.dtype.kind == 'S' else array.dtype}".encode() + array.tobytes()
+                )
+        found.append(digest.digest())
+    return sorted(found)
+
+
+def run(args):
+    work, source = args.work, reference.shards(args.work)
+    stored = [reference.files(work, row) for row in range(ROWS)]
+    print(
+        "PNGs of a view: "
+        f"{sum(len(row[name]) for row in stored for name in ('rgb', 'seg', 'depth')) / ROWS / 1000:.1f} kB"
+    )
+    dtypes = {key: array.dtype for key, array in peers.decoded(stored[0])["npz"].items()}
+    wanted = {}
+
+    def compare(title, sides, names=tuple(FILES), decode=peers.decoded, unbatch=iter):
+        if (names, decode) not in wanted:
+            wanted[names, decode] = digests(
+                (decode({name: row[name] for name in names}) for row in stored), names, dtypes
+            )
+        for name, side in sides.items():
+            if digests(unbatch(side()), names, dtypes) != wanted[names, decode]:
+                raise SystemExit(f"{title}: {name} does not give the values that went in.")
+        seconds = in_turns(sides, args.rounds)
+        rates(title, seconds, ROWS, "views")
+        return seconds
+
+    makers = {
+        "webdataset": peers.of_webdataset,
+        "wids": peers.of_wids,
+        "litdata": peers.of_litdata,
+        "granular": peers.of_granular,
+    }
+    decoders = {name: members.decoder(ending) for name, ending in FILES.items()}
+    sides = {OURS: lambda: shuffled(ps.ShardReader(source))}
+    sides |= {name: lambda make=make: shuffled(make(work, peers.decoded)) for name, make in makers.items()}
+    sides["litdata, native arrays"] = lambda: peers.of_litdata(work, peers.decoded, native=True)
+    sides["our decoders alone"] = lambda: (
+        {name: decoders[name](data) for name, data in row.items()} for row in shuffled(stored)
+    )
+    seconds = compare("Decoded views, ShardReader, shuffled, one process", sides)
+    against_fastest(seconds, OURS, 4.5, makers)
+    for peer, target in (("webdataset", 3), ("litdata, native arrays", 2.5), ("our decoders alone", 0.9)):
+        against_fastest(seconds, OURS, target, [peer])
+    if args.chart:
+        draw({name: ROWS / each for name, each in seconds.items() if name != "our decoders alone"}, args.chart)
+
+    for images, target in (("numpy", 4), ("pil", 1.5)):
+        sides = {
+            OURS: lambda images=images: ps.load_dataset(source, split="train", streaming=True, images=images),
+            "built-in webdataset loader": lambda images=images: peers.of_datasets(work, images == "numpy"),
+        }
+        against_fastest(compare(f"Decoded views, load_dataset, streaming, images={images}", sides), OURS, target)
+
+    sides = {
+        OURS: lambda: ps.ShardReader(source, columns=["npz"]),
+        "webdataset": lambda: peers.of_webdataset(work, peers.decoded, ["npz"], shuffle=False),
+    }
+    against_fastest(compare("The npz column alone", sides, ("npz",)), OURS, 30)
+
+    sides = {OURS: lambda: shuffled(ps.ShardReader(source, decode=False))}
+    sides |= {name: lambda make=make: shuffled(make(work, peers.unchanged)) for name, make in makers.items()}
+    against_fastest(compare("Raw bytes, shuffled", sides, decode=peers.unchanged), OURS, 1)
+
+    sides = {OURS: lambda: loader(ps.ShardReader(source))}
+    sides |= {name: lambda make=make: loader(make(work, peers.decoded)) for name, make in makers.items()}
+    against_fastest(compare("DataLoader, 2 workers, batches of 32", sides, unbatch=unbatched), OURS, 3.5)
+    clips(args)
+
+
+def loader(dataset):
+    torch.set_num_threads(1)
+    return DataLoader(
+        dataset, 32, sampler=None if isinstance(dataset, IterableDataset) else ps.Sampler(dataset), num_workers=2
+    )
+
+
+def unbatched(batches):
+    for batch in batches:
+        for at in range(len(batch["rgb"])):
+            yield {name: batch[name][at].numpy() for name in ("rgb", "seg", "depth")} | {
+                "npz": {key: each[at].numpy() for key, each in batch["npz"].items()}
+            }
+
+
+def clips(args):
+    frames = np.random.default_rng(0).integers(0, 256, (CLIPS, *CLIP_SHAPE), np.uint8)
+
+    def make(folder):
+        (folder / "data").mkdir(parents=True)
+        with tarfile.open(folder / "data/00000.tar", "w") as archive:
+            for number, clip in enumerate(frames):
+                np.save(file := io.BytesIO(), {"frames": clip, "prompt": np.arange(77)})
+                info = tarfile.TarInfo(f"{number}.npy")
+                info.size = file.tell()
+                archive.addfile(info, io.BytesIO(file.getvalue()))
+        features = datasets.Features(video=datasets.Array4D(CLIP_SHAPE, "uint8"))
+        datasets.Dataset.from_dict({"video": frames}, features).save_to_disk(folder / "array4d")
+
+    folder = reference.once(args.work / "clips", make)
+    ours, theirs = (
+        ps.load_dataset(folder, split="train", columns={"video": "npy.frames"}),
+        datasets.load_from_disk(folder / "array4d"),
+    )
+    sides = {
+        OURS: lambda: (row["video"] for row in ours),
+        "Array4D": lambda: (row["video"] for row in theirs),
+        'Array4D, with_format("numpy")': lambda: (row["video"] for row in theirs.with_format("numpy")),
+    }
+    for name, side in sides.items():
+        if not all(np.array_equal(found, clip) for found, clip in zip(side(), frames, strict=True)):
+            raise SystemExit(f"Clips: {name} does not give the values that went in.")
+    seconds = in_turns(sides, args.rounds)
+    rates("Cached clips of 8 x 256 x 256 x 3", seconds, CLIPS, "clips")
+    for name in list(sides)[1:]:
+        verdict(f"against {name}", seconds[name] / seconds[OURS], at_least=50)
+
+
+def draw(views_a_second, path):
+    from matplotlib.figure import Figure
+
+    names = sorted(views_a_second, key=views_a_second.get)
+    figure = Figure((6.4, 2.4), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(
+        names,
+        [views_a_second[name] for name in names],
+        color=["#d9622b" if name == OURS else "#9aa3ad" for name in names],
+    )
+    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+    axes.set(xlabel="decoded views a second: shuffled, one process", xticks=[], xmargin=0.1)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,74 @@
+"""The reference work: 512 poses of 8 views, each view three 256-pixel PNGs and an npz of 12 small arrays."""
+
+import functools
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+from PIL import Image
+
+import pose_shards as ps
+from pose_shards_builder import demo
+
+POSES, VIEWS, SIZE, POSES_PER_SHARD = 512, 8, 256, 64
+ROWS = POSES * VIEWS
+FILES = {"rgb": "png", "seg": "png", "depth": "png", "npz": "npz"}
+
+
+def once(path, make):
+    """Make something that later runs use again."""
+    done = path.with_name(path.name + ".done")
+    if not done.exists():
+        shutil.rmtree(path, ignore_errors=True)
+        print(f"(making {path.name})", flush=True)
+        make(path)
+        done.touch()
+    return path
+
+
+def renders(work):
+    def make(folder):
+        with ProcessPoolExecutor() as pool:
+            list(pool.map(functools.partial(_render, folder), range(POSES)))
+
+    return once(work / "renders", make)
+
+
+def shards(work, layout="tree"):
+    return once(work / layout, lambda folder: ps.pack(renders(work), folder, POSES_PER_SHARD, layout))
+
+
+def files(work, row):
+    folder = work / "renders" / f"pose_{row // VIEWS:06d}"
+    return {name: (folder / name / f"view_{row % VIEWS:02d}.{ending}").read_bytes() for name, ending in FILES.items()}
+
+
+def _render(folder, pose):
+    joints = demo.skeleton(pose)
+    for view in range(VIEWS):
+        random, camera = np.random.default_rng([pose, view]), demo.look_at(2 * np.pi * view / VIEWS + pose, SIZE)
+        camera["K"][(0, 1), (0, 1)] *= 1.55  # The animal fills the frame.
+        rgb, seg, depth = demo.render(joints, camera, random.integers(90, 230, 3), SIZE)
+        fur = random.normal(0, 3.5, rgb.shape) * (seg > 0)[..., None]
+        depth += random.integers(0, 4, depth.shape, np.uint16) * (seg > 0)
+        pixels = (joints @ camera["R"].T + camera["t"]) @ camera["K"].T
+        arrays = camera | {
+            "keypoints3d": joints,
+            "keypoints2d": (pixels[:, :2] / pixels[:, 2:]).astype("f4"),
+            "visible": random.integers(0, 2, 16, "u1"),
+            "betas": random.random(20, "f4"),
+            "thetas": random.random((35, 3), "f4"),
+            "translation": random.random(3),
+            "bbox": random.integers(0, SIZE, 4, "i4"),
+            "distortion": random.random(5),
+            "ids": np.array([pose, view]),
+        }
+        for name, value in {
+            "rgb": (rgb + fur).clip(0, 255).astype("u1"),
+            "seg": seg,
+            "depth": depth,
+            "npz": arrays,
+        }.items():
+            path = folder / f"pose_{pose:06d}" / name / f"view_{view:02d}.{FILES[name]}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            np.savez(path, **value) if name == "npz" else Image.fromarray(value).save(path)

@@ -1,0 +1,58 @@
+"""Sides that take turns, and the lines that report them."""
+
+import collections
+import json
+import statistics
+import subprocess
+import sys
+import time
+
+
+def in_turns(sides, rounds, before=lambda: None):
+    """The median seconds of each side. A first round warms the caches and is not counted."""
+    seconds = {name: [] for name in sides}
+    for _ in range(rounds + 1):
+        for name, side in sides.items():
+            before()
+            start = time.perf_counter()
+            rows = side()
+            collections.deque(() if rows is None else rows, maxlen=0)
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each[1:]) for name, each in seconds.items()}
+
+
+def rates(title, seconds, count, unit):
+    print(f"\n{title}")
+    for name, each in seconds.items():
+        print(f"  {name:<44}{count / each:>12,.0f} {unit}/s{each:>9.3f} s")
+
+
+def verdict(what, value, unit="x", at_least=None, at_most=None):
+    target = f"at least {at_least}{unit}" if at_least else f"at most {at_most}{unit}"
+    met = value >= at_least if at_least else value <= at_most
+    aim = f"  (target {target}: {'met' if met else 'MISSED'})" if at_least or at_most is not None else ""
+    print(f"  => {what}: {value:.2f}{unit}{aim}", flush=True)
+
+
+def against_fastest(seconds, ours, target, peers=None):
+    peer = min(peers or (name for name in seconds if name != ours), key=seconds.get)
+    verdict(f"against {peer}", seconds[peer] / seconds[ours], at_least=target)
+
+
+_MEASURED = """
+import json, resource, sys, time
+import pose_shards as ps
+{setup}
+def megabytes(field):
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field)) / 1000
+base, start = megabytes("VmRSS"), time.perf_counter()
+{code}
+seconds, children = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000
+print(json.dumps([seconds, max(megabytes("VmHWM"), children) - base]))
+"""
+
+
+def in_new_process(code, setup=""):
+    """The seconds that code takes, and its peak memory in MB beyond the imports, in its largest process."""
+    program = _MEASURED.format(setup=setup, code=code)
+    return json.loads(subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.PIPE).stdout)
