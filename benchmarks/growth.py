@@ -53,12 +53,13 @@ def ten_times(args):
         os.sync()
         stream = f"ps.load_dataset('{out}', split='train', streaming=True, images='numpy')"
         return [
-            *in_new_process(f"ps.pack('{renders}', '{out}', {POSES_PER_SHARD}, progress=False)"),
+            *in_new_process(f"ps.pack('{renders}', '{out}', {POSES_PER_SHARD}, workers=1, progress=False)"),
             *in_new_process(f"for row in {stream}: pass", "import torch"),
             *in_new_process(f"reader = ps.ShardReader('{out}')\nfor row in ps.Sampler(reader): reader[row]"),
         ]
 
     large = reference.once(args.work / "renders-10x", make)
+    measure(large)  # Warms the page cache.
     both = medians(args.rounds, lambda: measure(small) + measure(large))
     shutil.rmtree(out)
     for at, work in enumerate(("pack", "stream", "shuffled epoch")):

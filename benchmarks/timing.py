@@ -29,7 +29,7 @@ def rates(title, seconds, count, unit):
 
 def verdict(what, value, unit="x", at_least=None, at_most=None):
     target = f"at least {at_least}{unit}" if at_least else f"at most {at_most}{unit}"
-    met = value >= at_least if at_least else value <= at_most
+    met = value >= at_least if at_least else at_most is None or value <= at_most
     aim = f"  (target {target}: {'met' if met else 'MISSED'})" if at_least or at_most is not None else ""
     print(f"  => {what}: {value:.2f}{unit}{aim}", flush=True)
 
@@ -40,19 +40,18 @@ def against_fastest(seconds, ours, target, peers=None):
 
 
 _MEASURED = """
-import json, resource, sys, time
+import json, time
 import pose_shards as ps
 {setup}
 def megabytes(field):
     return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field)) / 1000
 base, start = megabytes("VmRSS"), time.perf_counter()
 {code}
-seconds, children = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000
-print(json.dumps([seconds, max(megabytes("VmHWM"), children) - base]))
+print(json.dumps([time.perf_counter() - start, megabytes("VmHWM") - base]))
 """
 
 
 def in_new_process(code, setup=""):
-    """The seconds that code takes, and its peak memory in MB beyond the imports, in its largest process."""
+    """The seconds that code takes, and its peak memory in MB beyond the imports."""
     program = _MEASURED.format(setup=setup, code=code)
     return json.loads(subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.PIPE).stdout)

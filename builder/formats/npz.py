@@ -167,7 +167,7 @@ _layouts: dict[int, _Layout | None] = {}
 
 
 def _learn(data: bytes, entries: list[_Entry]) -> None:
-    if len(data) > _LARGEST_LAYOUT or not entries or entries[0].start is None:
+    if len(data) > _LARGEST_LAYOUT or not entries or entries[0].start is None or layout_of(data):
         return
     if len(_layouts) > _MOST_LAYOUTS:
         _layouts.clear()

@@ -51,9 +51,10 @@ def read(file: IO[bytes]) -> Record:
         flag, length = word >> 29, word & _LONGEST
         if magic != _MAGIC or flag not in ((_MIDDLE, _LAST) if pieces else (_WHOLE, _FIRST)):
             raise ValueError("does not start as a RecordIO record does")
-        pieces.append(file.read(length))
-        if len(pieces[-1]) + len(file.read(-length % 4)) < length + -length % 4:
+        padded = file.read(length + -length % 4)
+        if len(padded) < length + -length % 4:
             raise ValueError("is cut")
+        pieces.append(padded[:length])
         if flag in (_WHOLE, _LAST):
             break
     data = _MAGIC.join(pieces)

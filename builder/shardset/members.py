@@ -55,6 +55,8 @@ def describe(ending: str, data: bytes) -> Kind:
             return _describe_npz(data)
         if ending == "npy":
             return tuple(_describe_npy(data, ()))
+        if ending == "cls" and data.isdigit() and len(data) < 19:
+            return (((), "int", ()),)
         if ending == "exr":
             return (((), "exr", ()),)  # The same with and without OpenEXR, so that the manifest is too.
         return tuple(_describe_value(decoder(ending)(data), (), {}))

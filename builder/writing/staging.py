@@ -1,6 +1,7 @@
 """The work on one shard, which any process can do: compare poses with it, and write its next version to one side."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import uuid
@@ -134,14 +135,11 @@ def _members(job: Job, poses: dict[int, Pose], strays: list[int]) -> Iterator[tu
             members = names.in_layout(pose.names, job.layout)
         except NamingError as error:
             raise NamingError(f"In pose {pose_id}, {error}.") from None
-        match = names.match_pose(pose.names)
-        repeated = (
-            {number: pose.read(number) for place, number in match.places().items() if place.view is None}
-            if match.shared
-            else {}
-        )
+        endings, read = names.match_pose(pose.names).endings, pose.read
+        if len({number for _, number in members}) < len(members):
+            read = functools.cache(read)
         for name, number in members:
-            yield folder + name, repeated[number] if number in repeated else pose.read(number), match.endings[number]
+            yield folder + name, read(number), endings[number]
     if job.base:
         for member in strays:
             name = job.base.index.names()[member]
