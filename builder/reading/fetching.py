@@ -82,13 +82,18 @@ def wanted(members_of: MembersOf, shard: Shard, number: int) -> list[int]:
         return []  # Making the row raises it again, where `on_bad_files` applies.
 
 
+def getter(shard: Shard, members: Iterable[int]) -> Getter:
+    """For these members of a shard. If it is remote, their download starts now."""
+    return Download(shard, members).get if shard.by_range else shard.read
+
+
 def together(requests: list[Request], members_of: MembersOf) -> dict[Shard, Getter]:
     """For the rows of one batch: start all their downloads at once."""
     load_indexes(shard for shard, _ in requests)
     members: dict[Shard, list[int]] = {}
     for shard, number in requests:
         members.setdefault(shard, []).extend(wanted(members_of, shard, number))
-    return {shard: Download(shard, each).get if shard.by_range else shard.read for shard, each in members.items()}
+    return {shard: getter(shard, each) for shard, each in members.items()}
 
 
 def ahead(requests: Iterable[Request], members_of: MembersOf) -> Iterator[tuple[Shard, int, Getter]]:

@@ -1,0 +1,42 @@
+"""The rows that go on a contact sheet."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from PIL import Image
+
+from ..errors import UsageError
+from ..shardset.shard import Shard
+from . import fetching, sheet
+from .columns import outputs_of
+from .rows import RowMaker
+from .selection import Selection
+
+Poses = int | Sequence[int] | None
+_FLAT_SAMPLES = 8
+
+
+def picture(selection: Selection, poses: Poses, keypoints: str | None, epoch: int) -> Image.Image:
+    marked = outputs_of(selection.schema, {sheet.KEYPOINTS: keypoints} if keypoints else {}, selection.shards)
+    maker, groups = RowMaker((*selection.maker.outputs, *marked), by_pose=False), []
+    for shard, lines in _shown(selection, poses, epoch):
+        get = fetching.getter(shard, maker.members(shard.index, lines))
+        groups.append([maker.make(shard, [line], get) for line in lines])
+    return sheet.draw(groups)
+
+
+def _shown(selection: Selection, poses: Poses, epoch: int) -> Iterator[tuple[Shard, Sequence[int]]]:
+    if poses is None:
+        if not len(selection):
+            raise UsageError("There are no rows to show.")
+        shard, number = selection.locate(0)
+        if selection.flat:
+            requests = map(selection.locate, range(min(len(selection), _FLAT_SAMPLES)))
+            yield shard, [line for holder, line in requests if holder is shard]
+            return
+        poses = shard.index.pose_of[selection.lines(shard, number, epoch)[0]]
+    for pose_id in [poses] if isinstance(poses, (int, np.integer)) else poses:
+        try:
+            yield selection.pose_lines(int(pose_id), epoch)
+        except KeyError as error:
+            raise UsageError(error.args[0]) from None
