@@ -167,14 +167,16 @@ def test_tar_headers_equal_those_of_tarfile(name, size):
 
 
 def test_a_cut_or_changed_index_is_refused_or_equal(shards):
+    def content(data):
+        found = index.loads(data)
+        return found.names(), found.labels(), {name: value for name, value in vars(found).items() if name[0] != "_"}
+
     data = next((shards / "index").iterdir()).read_bytes()
     for at in range(len(data)):
         with pytest.raises(ps.DamagedError):
             index.loads(data[:at])
         with contextlib.suppress(ps.ShardError):
-            assert index.loads(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]).same_rows(
-                index.loads(data)
-            ) or at in range(8, 12)
+            assert content(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]) == content(data)
 
 
 ODD = [

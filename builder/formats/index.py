@@ -68,11 +68,6 @@ class Index:
         """For each row: an integer, an npy file in base64, or None."""
         return _unpack_list(self._labels, len(self.pose_of), ("int", "str", "NoneType"))
 
-    def same_rows(self, other: "Index") -> bool:
-        """Equal in content. The bytes can differ between builds of zlib."""
-        arrays = all(getattr(self, name) == getattr(other, name) for name, _ in _MEMBER_ARRAYS + _ROW_ARRAYS)
-        return arrays and (self._head, self.names(), self.labels()) == (other._head, other.names(), other.labels())
-
     def dumps(self) -> bytes:
         head = _pack_json({**self._head, "members": len(self.offsets), "rows": len(self.pose_of)})
         arrays = (np.asarray(getattr(self, name), dtype).tobytes() for name, dtype in _MEMBER_ARRAYS + _ROW_ARRAYS)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -14,6 +13,7 @@ from huggingface_hub import errors as hub_errors
 
 from ..errors import ConflictError, DamagedError, TransferError, UsageError
 from ..shardset import retry
+from ..shardset.catalog import HUB_ID
 from ..shardset.hub_store import HubStore, Token
 from ..shardset.stores import LocalStore
 
@@ -59,7 +59,7 @@ Commit = Mapping[str, Upload | None]
 
 class Branch:
     def __init__(self, repo_id: str, revision: str | None, token: Token) -> None:
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo_id, re.ASCII):
+        if not HUB_ID.fullmatch(repo_id):
             raise UsageError(f"{repo_id!r} is no repo id. It has the form user/name.")
         self.repo_id, self.name, self.token = repo_id, revision or "main", token
         self._api = huggingface_hub.HfApi(token=token)

@@ -13,6 +13,7 @@ from ..formats import manifest as manifests
 from ..formats import shards_csv
 from ..formats.manifest import Manifest
 from ..shardset import catalog
+from ..shardset.catalog import folder_of
 from ..writing import card
 from .branch import Commit, Upload, batches
 from .remote_set import RemoteSet
@@ -24,19 +25,15 @@ _INCOMING = "__incoming__/"  # `datasets` passes over such a folder unless a car
 CardOf = Callable[[Mapping[str, Manifest]], bytes]
 
 
-def _folder(split: str) -> str:
-    return "" if split == "train" else split + "/"
-
-
 def shard_files(local: catalog.ShardSet) -> tuple[dict[str, Upload], dict[str, Upload]]:
     """The tars and the indexes, by their paths on the Hub."""
     tars, indexes = {}, {}
     for name, split in local.splits.items():
         for shard in split.shards:
             if entry := shard.entry:
-                tars[_folder(name) + entry.name] = Upload(shard.label, entry.bytes, entry.sha256)
+                tars[folder_of(name) + entry.name] = Upload(shard.label, entry.bytes, entry.sha256)
                 path = shard.folder + entry.index_name
-                indexes[_folder(name) + entry.index_name] = Upload(
+                indexes[folder_of(name) + entry.index_name] = Upload(
                     shard.store.label(path), shard.store.open(path).size, entry.index_sha256
                 )
     folder, count = collections.Counter(map(posixpath.dirname, tars)).most_common(1)[0]
@@ -51,8 +48,8 @@ def shard_files(local: catalog.ShardSet) -> tuple[dict[str, Upload], dict[str, U
 def _pointers(splits: Mapping[str, Manifest], card_of: CardOf) -> dict[str, Upload]:
     files = {card.NAME: card_of({name: manifest for name, manifest in splits.items() if manifest.shards})}
     for name, manifest in splits.items():
-        files[_folder(name) + manifests.NAME] = manifests.dumps(manifest)
-        files[_folder(name) + shards_csv.NAME] = shards_csv.dumps(map(shards_csv.row_of, manifest.shards))
+        files[folder_of(name) + manifests.NAME] = manifests.dumps(manifest)
+        files[folder_of(name) + shards_csv.NAME] = shards_csv.dumps(map(shards_csv.row_of, manifest.shards))
     return {path: Upload.of(data) for path, data in files.items()}
 
 
@@ -71,7 +68,7 @@ def plan(local: catalog.ShardSet, remote: RemoteSet, card_of: CardOf, extras: Ma
         *(
             path
             for path in remote.files
-            if path.endswith(".idx") and posixpath.dirname(path) in {_folder(name) + "index" for name in splits}
+            if path.endswith(".idx") and posixpath.dirname(path) in {folder_of(name) + "index" for name in splits}
         ),
     }
     deletions: dict[str, Upload | None] = {
@@ -94,7 +91,9 @@ def plan(local: catalog.ShardSet, remote: RemoteSet, card_of: CardOf, extras: Ma
     moved = {
         name: replace(
             manifest,
-            shards=tuple(replace(entry, stored_at=aside.get(_folder(name) + entry.name)) for entry in manifest.shards),
+            shards=tuple(
+                replace(entry, stored_at=aside.get(folder_of(name) + entry.name)) for entry in manifest.shards
+            ),
         )
         for name, manifest in splits.items()
     }

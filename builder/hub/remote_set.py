@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from ..errors import ConflictError, some
 from ..formats import manifest as manifests
+from ..formats import shards_csv
 from ..formats.manifest import Manifest
 from ..reading import fetching
 from ..shardset import catalog
@@ -30,8 +31,8 @@ class RemoteSet:
 
     def _add_listed(self, root: str) -> None:
         for split in ("train", *self._manifest(root).splits):
-            folder = root if split == "train" else f"{root}{split}/"
-            self.own |= {folder + manifests.NAME, folder + "shards_index.csv"}
+            folder = root + catalog.folder_of(split)
+            self.own |= {folder + manifests.NAME, folder + shards_csv.NAME}
             for entry in self._manifest(folder).shards:
                 shard = Shard(self.store, folder, entry.name, entry)
                 self.shards[shard.path] = split, shard
@@ -65,9 +66,8 @@ class RemoteSet:
             if gone and (dropped := _missing(gone, ours.values())):
                 raise ConflictError(
                     f"{self.store.label()} has {len(dropped):,} poses in {split} that {local.source.label} lacks: "
-                    f"{some(dropped)}. "
-                    f"Nothing was changed. Fetch them first with `pose-shards pack {self.store.label()} FOLDER`, or "
-                    "drop them with delete_missing=True (--delete-missing)."
+                    f"{some(dropped)}. Nothing was changed. Fetch them first with `pose-shards pack "
+                    f"{self.store.label()} FOLDER`, or drop them with delete_missing=True (--delete-missing)."
                 )
 
 

@@ -45,9 +45,9 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
     ) -> None:
         config_name = config_name or options.pop("name", None) or "merged"
         one_of("The config", config_name, ("merged", "per_shard"))
-        if unknown := [name for name in options if name not in (*_OPTIONS, *_OF_DATASETS)] + ["data_files"] * bool(
-            data_files
-        ):
+        unknown = [name for name in options if name not in (*_OPTIONS, *_OF_DATASETS)]
+        unknown += ["data_files"] if data_files else []
+        if unknown:
             raise UsageError(
                 f"There is no option {some(unknown)}. Give a folder, a tar, a Hub id or a URL, and see docs/reading.md."
             )

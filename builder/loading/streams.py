@@ -91,9 +91,8 @@ class Stream:
         if self.known_columns is not None and (new := sorted(set(index.columns) - self.known_columns)):
             raise NamingError(
                 f"{shard.label} has the column {some(new)}, which the first tar lacks, and a stream's features "
-                "are fixed "
-                "by then. "
-                "Load without streaming, choose columns=, or give the tars a manifest with `pose-shards index`."
+                "are fixed by then. Load without streaming, choose columns=, or give the tars a manifest with "
+                "`pose-shards index`."
             )
 
 

@@ -106,8 +106,8 @@ class ShardReader:
     def __getitem__(self, item: int | str | slice) -> Any:
         if isinstance(item, slice):
             return [self[number] for number in range(len(self))[item]]
-        request = self._selection.locate(item)
-        return self._row(*request, request[0].read if self._spool is None else self._getters([request])[0])
+        shard, number = self._selection.locate(item)
+        return self._row(shard, number, shard.read if self._spool is None else self._getters([(shard, number)])[0])
 
     def __getitems__(self, items: Sequence[int]) -> list[Any]:
         """A batch, as a DataLoader asks for it. Rows that `on_bad_files` leaves out make it shorter."""

@@ -68,9 +68,10 @@ class RowMaker:
                     self._cell(shard, cells[line * width + position], get, output, decoded) if position >= 0 else None
                     for line in lines
                 ]
+            elif position < 0 or (member := cells[first * width + position]) < 0:
+                row[output.name] = None
             else:
-                member = cells[first * width + position] if position >= 0 else -1
-                row[output.name] = self._cell(shard, member, get, output, decoded)
+                row[output.name] = self._cell(shard, member, get, output, decoded) if self.decode else get(member)
         return row
 
     def _cell(self, shard: Shard, member: int, get: Getter, output: Output, decoded: dict[int, Any]) -> Any:

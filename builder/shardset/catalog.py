@@ -18,7 +18,7 @@ from .shard import Record, Shard, sha256_of
 from .stores import LocalStore, Store
 
 PathLike = str | os.PathLike[str]
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HUB_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/?(.*)")
 
 
@@ -35,7 +35,7 @@ class Source:
 
 
 def is_hub_id(source: PathLike) -> bool:
-    named = isinstance(source, str) and _HUB_ID.fullmatch(source) and not source.lower().endswith(tar.SUFFIXES)
+    named = isinstance(source, str) and HUB_ID.fullmatch(source) and not source.lower().endswith(tar.SUFFIXES)
     return bool(named) and not os.path.lexists(source)
 
 
@@ -77,6 +77,11 @@ def locate(
 def _split_tar(path: str) -> tuple[str, str | None]:
     folder, _, name = path.rstrip("/").rpartition("/")
     return (folder, name) if name.lower().endswith(tar.SUFFIXES) else (path.rstrip("/"), None)
+
+
+def folder_of(split: str) -> str:
+    """Where a split lies in a set, as a prefix for the names of its files."""
+    return "" if split == "train" else split + "/"
 
 
 @dataclass

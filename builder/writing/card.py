@@ -109,9 +109,7 @@ def _size_category(rows: int) -> str:
 
 def _paths(split: str, entries: Sequence[Entry]) -> list[str]:
     """Exactly these tars. An open glob would show readers a shard that is uploaded but not yet committed."""
-    paths = [
-        glob.escape(("" if split == "train" else split + "/") + (entry.stored_at or entry.name)) for entry in entries
-    ]
+    paths = [glob.escape(catalog.folder_of(split) + (entry.stored_at or entry.name)) for entry in entries]
     if len(paths) <= _MOST_LISTED:
         return paths
     # Each path costs a reader one listing, so runs are folded: ten names make one, and ten of those make one again.

@@ -39,9 +39,8 @@ def root_of(path: catalog.PathLike) -> str:
     """The folder of the root split: `path`, or its data/ if the shards lie there."""
     folder = local_folder(path)
     for root in (folder, os.path.join(folder, "data")):
-        if any(os.path.exists(os.path.join(root, name)) for name in (manifests.NAME, manifests.PENDING)) or LocalStore(
-            root
-        ).tars(""):
+        listed = any(os.path.exists(os.path.join(root, name)) for name in (manifests.NAME, manifests.PENDING))
+        if listed or LocalStore(root).tars(""):
             return root
     return folder
 
@@ -54,7 +53,7 @@ class Destination:
             raise UsageError(f"{split!r} cannot name a split. Use letters, digits and _, and not all, index or data.")
         self.root, self.split = root_of(path), split
         self.store = LocalStore(self.root)
-        self.prefix = "" if split == "train" else split + "/"
+        self.prefix = catalog.folder_of(split)
         self.folder = os.path.normpath(os.path.join(self.root, self.prefix))
         self.staging = os.path.join(self.root, _STAGING, uuid.uuid4().hex)
         self._alive = contextlib.ExitStack()
@@ -128,12 +127,10 @@ class Destination:
         store = LocalStore(folder)
         fitting = catalog.read_manifest(store, "")
         landed = {entry.sha256 for entry in fitting.shards} if fitting else set()
+        any_staging = os.path.join(glob.escape(self.root), _STAGING, "*")
         for entry in pending.shards:
-            if entry.sha256 not in landed:
-                for staged in glob.glob(staged_paths(os.path.join(glob.escape(self.root), _STAGING, "*"), entry)[0])[
-                    :1
-                ]:
-                    os.replace(staged, os.path.join(folder, entry.name))
+            if entry.sha256 not in landed and (staged := glob.glob(staged_paths(any_staging, entry)[0])):
+                os.replace(staged[0], os.path.join(folder, entry.name))
         self._land(folder, catalog.read_manifest(store, "") or pending, [])
 
     def commit(self, manifest: Manifest, indexes: Sequence[Entry] = (), tars: Sequence[Entry] = ()) -> None:

@@ -29,7 +29,7 @@ def unpack(
     splits = (
         {"": shard_set.split(split)}
         if split
-        else {"" if name == "train" else name: each for name, each in shard_set.filled.items()}
+        else {catalog.folder_of(name): each for name, each in shard_set.filled.items()}
     )
     shards = [
         (folder, shard)
