@@ -48,7 +48,7 @@ def run(args):
     dtypes = {key: array.dtype for key, array in peers.decoded(stored[0])["npz"].items()}
     wanted = {}
 
-    def compare(title, sides, names=tuple(FILES), decode=peers.decoded, unbatch=iter):
+    def compare(title, sides, names=tuple(FILES), decode=peers.decoded, unbatch=iter, rounds=args.rounds):
         if (names, decode) not in wanted:
             wanted[names, decode] = digests(
                 (decode({name: row[name] for name in names}) for row in stored), names, dtypes
@@ -56,7 +56,7 @@ def run(args):
         for name, side in sides.items():
             if digests(unbatch(side()), names, dtypes) != wanted[names, decode]:
                 raise SystemExit(f"{title}: {name} does not give the values that went in.")
-        seconds = in_turns(sides, args.rounds)
+        seconds = in_turns(sides, rounds)
         rates(title, seconds, ROWS, "views")
         return seconds
 
@@ -77,6 +77,7 @@ def run(args):
     against_fastest(seconds, OURS, 4.5, makers)
     for peer, target in (("webdataset", 3), ("litdata, native arrays", 2.5), ("our decoders alone", 0.9)):
         against_fastest(seconds, OURS, target, [peer])
+    profile(stored[:256], decoders, args.rounds)
     if args.chart:
         draw({name: ROWS / each for name, each in seconds.items() if name != "our decoders alone"}, args.chart)
 
@@ -95,12 +96,27 @@ def run(args):
 
     sides = {OURS: lambda: shuffled(ps.ShardReader(source, decode=False))}
     sides |= {name: lambda make=make: shuffled(make(work, peers.unchanged)) for name, make in makers.items()}
-    against_fastest(compare("Raw bytes, shuffled", sides, decode=peers.unchanged), OURS, 1)
+    # A pass takes a tenth of a second, so it needs more rounds for a steady median.
+    against_fastest(compare("Raw bytes, shuffled", sides, decode=peers.unchanged, rounds=5 * args.rounds), OURS, 1)
 
     sides = {OURS: lambda: loader(ps.ShardReader(source))}
     sides |= {name: lambda make=make: loader(make(work, peers.decoded)) for name, make in makers.items()}
     against_fastest(compare("DataLoader, 2 workers, batches of 32", sides, unbatch=unbatched), OURS, 3.5)
+    ready = [ps.ShardReader(source)[0]] * ROWS
+    seconds = in_turns({"the loader alone, on decoded rows": lambda: loader(ready)}, args.rounds)
+    rates("What collating and handing over the batches costs", seconds, ROWS, "views")
     clips(args)
+
+
+def profile(rows, decoders, rounds):
+    print("\nDecoding one file, in µs: ours, and Pillow or np.load")
+    for name, decode in decoders.items():
+        sides = {
+            "ours": lambda name=name, decode=decode: (decode(row[name]) for row in rows),
+            "usual": lambda name=name: (peers.decoded({name: row[name]}) for row in rows),
+        }
+        ours, usual = (1e6 * each / len(rows) for each in in_turns(sides, rounds).values())
+        print(f"  {name:<8}{ours:>8.0f}{usual:>8.0f}")
 
 
 def loader(dataset):
