@@ -1,0 +1,68 @@
+"""The package as a whole: it installs outside the checkout, and its imports point one way."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from checks import ROOT
+
+LAYERS = [
+    {"errors", "__version__"},
+    {"formats"},
+    {"shardset"},
+    {"reading"},
+    {"writing"},
+    {"loading", "hub", "rec", "sampler", "batches", "demo"},
+    {"cli"},
+]
+
+
+def run(*arguments, **options):
+    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def built(form):
+    """What to give pip, from a copy of the checkout that is gone or out of reach afterwards."""
+    shutil.copytree(
+        ROOT, "copy", symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "data", "dist", "*.egg-info")
+    )
+    if form == "git":
+        for arguments in (["init"], ["add", "."], ["commit", "--message", "All"]):
+            run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments, cwd="copy")
+        return "git+" + Path("copy").resolve().as_uri()
+    run(sys.executable, "-m", "build", f"--{form}", "--no-isolation", "--outdir", "dist", "copy")
+    shutil.rmtree("copy")
+    return next(Path("dist").iterdir())
+
+
+@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+def test_an_install_outside_the_checkout_runs_the_demo(form, tmp_path):
+    options = "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"
+    run(sys.executable, "-m", "pip", "install", *options, "--target", "site", built(form))
+    Path("builder.py").write_text("raise SystemExit('This is a module of the user.')")
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    where = "import pose_shards, pose_shards_builder as library; print(pose_shards.__file__, library.__file__)"
+    assert all(Path(file).is_relative_to(tmp_path) for file in run(sys.executable, "-c", where, env=env).split())
+    run("site/bin/pose-shards", "demo", "--poses", 2, env=env)
+    assert "## Citation" in Path("data/README.md").read_text()
+    printed = run(sys.executable, ROOT / "examples/quickstart.py", env=env)
+    assert "pose_000000/view_00" in printed and "npz.K: float64 (3, 3)" in printed
+
+
+def test_imports_point_one_way():
+    layer = {name: number for number, names in enumerate(LAYERS) for name in names}
+    upward = []
+    for file in (ROOT / "builder").rglob("*.py"):
+        parts = file.relative_to(ROOT / "builder").with_suffix("").parts
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                targets = [node.module.partition(".")[0]] if node.module else [each.name for each in node.names]
+                upward += [(parts, target) for target in targets if layer[target] >= layer[parts[0]]]
+    assert upward == []
