@@ -1,0 +1,46 @@
+"""The manual's `sh` and `python` blocks run as they stand. `bash` marks set-up, which test_project.py and CI cover."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from checks import ROOT, command
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_the_examples_run_and_print_what_they_say(page, hub, capsys):
+    os.symlink(ROOT / "scripts", "scripts")
+    if page.name != "README.md":
+        assert command("demo").status == command("unpack", "data", "renders").status == 0
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    names = {}
+    for language, code in examples(page):
+        if language == "sh":
+            done = subprocess.run(
+                ["bash", "-ec", code], env=os.environ | {"PATH": path}, capture_output=True, text=True
+            )
+            assert done.returncode == 0, done.stderr
+        else:
+            exec(code, names)
+            printed = capsys.readouterr().out.splitlines()
+            assert set(re.findall(r"print\(.*\)  # (pose_.*)", code)) <= set(printed)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.is_file()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
