@@ -7,6 +7,7 @@ import base64
 import hashlib
 import json
 import re
+import secrets
 import socket
 import threading
 import time
@@ -35,7 +36,7 @@ class Repo:
                 files = {name: file for name, file in files.items() if name != path and not name.startswith(path + "/")}
             else:
                 files[path] = content if isinstance(content, tuple) else (content, path.endswith(".tar"))
-        sha = hashlib.sha1(b"%d %d" % (id(self), len(self.commits))).hexdigest()
+        sha = secrets.token_hex(20)  # Clients cache files by commit, also from one test to the next.
         self.commits[sha], self.branches[branch] = files, sha
         self.history.append((branch, sha, len(changes)))
         return sha
