@@ -62,6 +62,10 @@ def some(items: Sequence[object], most: int = 5) -> str:
     return ", ".join(map(str, items[:most])) + rest
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def one_of(option: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise UsageError(f"{option} is {value!r}, but must be one of {', '.join(map(repr, choices))}.")

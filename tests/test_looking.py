@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import tarfile
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from PIL import Image
 import pose_shards as ps
 
 import renders
-from checks import assert_same, command, read
+from checks import COMMAND, assert_same, command, read
 
 
 def test_the_demo_has_cameras_that_project_its_keypoints_onto_the_animal():
@@ -134,3 +135,16 @@ def test_the_exit_status_tells_a_wrong_call_from_a_fault_in_the_data(shards, arg
 def test_shards_of_every_format_version_still_open(folder):
     assert_same(read(folder), [row | {"label": row["pose_id"]} for row in renders.rows([0, 3], views=2)])
     assert ps.verify(folder).problems == []
+
+
+def test_the_manifest_stands_for_its_folder(shards):
+    assert command("info", shards / "manifest.json") == command("info", shards)
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped():
+    with ps.ShardWriter("shards") as writer:
+        writer.add(0, {"höhe/a.txt": "1"})
+    ran = subprocess.run(
+        [*COMMAND, "info", "shards"], env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True
+    )
+    assert (ran.returncode, rb"h\xf6he" in ran.stdout) == (0, True)

@@ -119,7 +119,7 @@ def test_a_pattern_covers_the_rest(name, layout):
         layout,
         *(f"--pattern={modality}={text}" for modality, text in pattern.items()),
     )
-    assert (ran.status, "Left out 1 files" in ran.err, "readme.txt" in ran.err) == (0, True, True)
+    assert (ran.status, "Left out 1 file of" in ran.err, "readme.txt" in ran.err) == (0, True, True)
     rows = read("shards")
     assert keys(rows) == [f"pose_{pose:06d}/{view}" for pose in (4, 12) for view in NUMBERS]
     assert values(rows, "rgb", "depth") == [(pose + view, 100 + pose + view) for pose in (4, 12) for view in NUMBERS]
@@ -209,3 +209,80 @@ def test_a_modality_may_mix_endings():
     with quietly():
         ps.pack("renders", "shards")
     assert values(read("shards"), "depth") == values(read("shards", "cached"), "depth") == [(1,), (2,)]
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "ids"),
+    [
+        (["a3f9c1d2"], "b7e0", [0, 1]),
+        (["110_13051_23361"], "189_20393_38136", [0, 1]),
+        (["20200709_141754", "20200709_141841"], "20200813_145341", [141754, 141841, 0]),
+    ],
+)
+def test_a_hash_or_a_date_keeps_its_name_however_few_folders_come_first(first, later, ids):
+    for titles in (first, [later]):
+        renders.write("renders", {f"{title}/rgb/a.png": renders.dot(len(title)) for title in titles})
+        ps.pack("renders", "shards")
+    assert {row["name"]: row["pose_id"] for row in read("shards")} == dict(zip([*first, later], ids, strict=True))
+
+
+def test_a_pose_can_be_chosen_by_its_name():
+    renders.write("renders", {"Wolf_cub/rgb/a.png": renders.dot(1), "a3f9c1/rgb/a.png": renders.dot(2)})
+    ps.pack("renders", "shards")
+    assert [ps.ShardReader("shards", rows=rows).pose("a3f9c1")["pose_id"] for rows in ("view", "pose")] == [1, 1]
+    assert command("show", "shards", "--pose", "a3f9c1").status == 0
+    assert command("unpack", "shards", "out", "--pose", "a3f9c1").status == 0
+    assert renders.contents("out") == {"pose_000001/name.txt": b"a3f9c1", "pose_000001/rgb/a.png": renders.dot(2)}
+    for ran in (command("show", "shards", "--pose", "fox"), command("unpack", "shards", "out", "--pose", "fox")):
+        assert (ran.status, "No pose is named 'fox'" in ran.err) == (2, True)
+
+
+def test_each_frame_of_a_sequence_can_be_a_pose():
+    pattern = {
+        "rgb": "{pose}/{view}/color_{frame}.png",
+        "depth": "{pose}/{view}/depth_{frame}.png",
+        "lens": "{pose}/{view}/lens.txt",
+        "meta": "{pose}/meta.txt",
+    }
+    wanted = []
+    for number, sequence in enumerate(["walk", "run"]):
+        for frame in (2, 10):
+            for camera in (7, 8):
+                value = 100 * number + 10 * frame + camera
+                files = {
+                    f"{camera}/color_{frame:06d}.png": renders.dot(value),
+                    f"{camera}/depth_{frame}.png": renders.dot(value + 2),
+                    f"{camera}/lens.txt": b"%d" % camera,
+                    "meta.txt": sequence.encode(),
+                }
+                renders.write(f"renders/{sequence}", files)
+                wanted.append((f"{sequence}/{frame}", str(camera), str(camera), sequence, (value, value + 2)))
+        ps.pack("renders", "shards", pattern=pattern)
+    rows = read("shards")
+    found = zip(rows, values(rows, "rgb", "depth"), strict=True)
+    assert [(row["name"], row["view"], row["lens"], row["meta"], pixels) for row, pixels in found] == wanted
+    with pytest.raises(ps.NamingError, match=r"or \{frame\} for moments"):
+        ps.pack("renders", "other", pattern={"rgb": "{pose}/{view}/color_*.png"})
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [
+        (["train/r_0.png", "train/r_0_depth_0001.png"], []),
+        (["train/r_0.png", "train/r_0_depth_0001.png"], ["--pattern", "rgb={pose}/train/r_{view}.png"]),
+        (["8362/color_0.png", "8362/aligned_depth_to_color_0.png"], []),
+    ],
+)
+@pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])
+def test_modalities_are_not_taken_for_views_in_silence(names, pattern, dry_run):
+    renders.write("renders/lego", dict.fromkeys(names, renders.dot(1)))
+    ran = command("pack", "renders", "shards", *pattern, *dry_run)
+    assert "look like different modalities" in ran.out + ran.err
+
+
+def test_shards_among_named_poses_are_no_pose():
+    renders.write("renders", {"Wolf_cub/rgb/a.png": renders.dot(1)})
+    ps.pack("renders", "renders/shards")
+    with pytest.warns(ps.ShardWarning, match="Left out 5 files"):
+        ps.pack("renders", "other")
+    assert [row["name"] for row in read("other")] == ["Wolf_cub"]

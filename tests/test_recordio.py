@@ -193,3 +193,13 @@ def test_export_merges_poses_of_one_label_and_says_what_stays_behind():
     assert "seg stay behind" in command("export-rec", "poses", "out").err
     assert imported("out") == [(1, renders.dot(1)), (4, renders.dot(0)), (4, renders.dot(2))]
     assert Path("out/property").read_text() == "5,2,2\n"
+
+
+def test_export_overwrites_an_earlier_set_only_when_told():
+    assert command("import-rec", DATA / "grouped", "shards").status == 0
+    renders.write("out", sample("seq"))
+    assert (command("export-rec", "shards", "out").status, renders.contents("out")) == (1, sample("seq"))
+    assert (command("export-rec", "shards", "out", "--replace").status, renders.contents("out")) == (
+        0,
+        sample("grouped"),
+    )

@@ -29,13 +29,14 @@ def _template(text: str) -> tuple[str, str]:
     return modality.strip(), template.strip()
 
 
-def _pose_ids(text: str) -> list[int]:
-    ids: list[int] = []
+def _pose_ids(text: str) -> list[int | str]:
+    ids: list[int | str] = []
     for part in filter(None, text.split(",")):
         found = re.fullmatch(r"(?:pose_)?([0-9]{1,18})(?:-([0-9]{1,18}))?", part.strip())
-        if not found or not 0 <= int(found[2] or found[1]) - int(found[1]) < 10**7:
-            raise argparse.ArgumentTypeError(f"{part!r} is no pose id such as 12, and no range such as 12-15")
-        ids += range(int(found[1]), int(found[2] or found[1]) + 1)
+        if found and 0 <= int(found[2] or found[1]) - int(found[1]) < 10**7:
+            ids += range(int(found[1]), int(found[2] or found[1]) + 1)
+        else:
+            ids.append(part.strip())
     return ids
 
 
@@ -131,14 +132,14 @@ def command_parser() -> argparse.ArgumentParser:
     show = command("show", "Draw a contact sheet of views by modalities.")
     _source(show)
     show.flag("--out", "default: sheet.png", default="sheet.png")
-    _poses(show, "ids, or ranges such as 3-5; default: the first pose")
+    _poses(show, "ids, names, or ranges such as 3-5; default: the first pose")
     show.flag("--keypoints", "draw these over the image, such as npz.keypoints2d")
     show.flag("--split", "default: the first")
 
     unpack = command("unpack", "Write the files back, byte for byte.")
     _source(unpack)
     unpack.add_argument("dest")
-    _poses(unpack, "ids, or ranges such as 3-5; default: all")
+    _poses(unpack, "ids, names, or ranges such as 3-5; default: all")
     unpack.flag("--split", "default: all, each but train in a folder of its name")
     unpack.switch("--replace", "overwrite files that differ")
 
@@ -157,6 +158,7 @@ def command_parser() -> argparse.ArgumentParser:
     export_rec.switch("--sequential", "one record an image, not grouped by identity")
     export_rec.flag("--column", "the images; default: rgb, or the only image column")
     export_rec.flag("--split", "default: train", default="train")
+    export_rec.switch("--replace", "overwrite an earlier set")
     return parser
 
 

@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import MissingError, TransferError, UsageError
+from ..errors import MissingError, TransferError, UsageError, counted
 
 
 def _taken(args: Namespace, *names: str) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def _located(args: Namespace) -> Any:
     return catalog.locate(args.source, args.revision, args.token)
 
 
-def _pose_ids(args: Namespace) -> list[int] | None:
+def _poses(args: Namespace) -> list[int | str] | None:
     return [pose for part in args.pose for pose in part] if args.pose else None
 
 
@@ -82,7 +82,8 @@ def pack(args: Namespace) -> None:
 def index(args: Namespace) -> None:
     from ..writing import adopting
 
-    print(f"{args.dir}: indexed {adopting.index(args.dir, args.force, workers=args.workers, progress=True):,} shards.")
+    count = adopting.index(args.dir, args.force, workers=args.workers, progress=True)
+    print(f"{args.dir}: indexed {counted(count, 'shard')}.")
 
 
 def info(args: Namespace) -> None:
@@ -107,7 +108,7 @@ def show(args: Namespace) -> None:
 
     source = _located(args)
     ShardReader(source, args.split or next(iter(catalog.open_set(source).filled))).show(
-        _pose_ids(args), args.keypoints, args.out
+        _poses(args), args.keypoints, args.out
     )
     print(f"Wrote {args.out}.")
 
@@ -115,8 +116,8 @@ def show(args: Namespace) -> None:
 def unpack(args: Namespace) -> None:
     from ..writing import unpacking
 
-    count = unpacking.unpack(_located(args), args.dest, _pose_ids(args), args.split, args.replace)
-    print(f"{args.dest}: {count:,} files.")
+    count = unpacking.unpack(_located(args), args.dest, _poses(args), args.split, args.replace)
+    print(f"{args.dest}: {counted(count, 'file')}.")
 
 
 def publish(args: Namespace) -> None:
@@ -160,5 +161,5 @@ def import_rec(args: Namespace) -> None:
 def export_rec(args: Namespace) -> None:
     from ..rec import exporting
 
-    count = exporting.export_rec(_located(args), args.dest, args.sequential, args.column, args.split)
-    print(f"{args.dest}: {count:,} images.")
+    count = exporting.export_rec(_located(args), args.dest, args.sequential, args.column, args.split, args.replace)
+    print(f"{args.dest}: {counted(count, 'image')}.")

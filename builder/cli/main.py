@@ -1,6 +1,7 @@
 """Running a command: its exit status, and its errors and warnings as plain lines."""
 
 import argparse
+import io
 import os
 import re
 import sys
@@ -20,6 +21,8 @@ def pack_and_upload(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", ShardWarning)
         warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")

@@ -61,6 +61,10 @@ class Index:
     def pose_ids(self) -> np.ndarray:
         return np.asarray(self.pose_of)[np.asarray(self.pose_starts)[:-1]]
 
+    def column(self, name: str) -> memoryview:
+        """For each row, its member in this column, or -1."""
+        return self.cells[self.columns.index(name) :: len(self.columns)]
+
     def names(self) -> tuple[str, ...]:
         return _unpack_list(self._names, len(self.offsets), ("str",))
 

@@ -108,7 +108,8 @@ class Walk:
                 if size < 0 or "\0" in name:
                     raise ValueError("an impossible size or name")
             except ValueError as error:
-                raise DamagedError(f"the header {place} (byte {self._offset:,}) is damaged: {error}") from None
+                cause = error if self._offset else "it may be no tar at all"
+                raise DamagedError(f"the header {place} (byte {self._offset:,}) is damaged: {cause}") from None
             if kind in b"SM" or any(key.startswith("GNU.sparse") for key in extended):
                 raise NamingError(f"{name} is a sparse or multi-volume member, which cannot be read by offset")
             extended, place = {}, f"after {name}"

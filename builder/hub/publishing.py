@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from ..errors import MissingError, UsageError
+from ..errors import MissingError, UsageError, counted
 from ..formats.manifest import Manifest
 from ..reading.reader import ShardReader
 from ..shardset import catalog
@@ -46,10 +46,8 @@ class PublishReport:
     def __str__(self) -> str:
         if not self.commits:
             return f"{self.repo_id} is up to date.\n\n{self.loading}"
-        sent = (
-            f"{len(self.files):,} files, {size_text(sum(self.files.values()))}, to {self.repo_id} in {self.commits} "
-            f"commit{'s' * (self.commits > 1)}"
-        )
+        size = size_text(sum(self.files.values()))
+        sent = f"{counted(len(self.files), 'file')}, {size}, to {self.repo_id} in {counted(self.commits, 'commit')}"
         sent += f", and {'delete' if self.dry_run else 'deleted'} {len(self.deleted):,} old files" * bool(self.deleted)
         if not self.dry_run:
             return f"Sent {sent}. Load it with:\n\n{self.loading}"

@@ -87,7 +87,7 @@ def _samples(shard: Shard) -> dict[int | str, int | None]:
     if index.flat:
         return dict.fromkeys(index.views)
     named = index.checked and "name" in index.columns
-    names = index.cells[index.columns.index("name") :: len(index.columns)] if named else None
+    names = index.column("name") if named else None
     return {
         index.pose_of[line]: index.checksums[names[line]] if names and names[line] >= 0 else None
         for line in index.pose_starts[:-1]

@@ -48,9 +48,7 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
         unknown = [name for name in options if name not in (*_OPTIONS, *_OF_DATASETS)]
         unknown += ["data_files"] if data_files else []
         if unknown:
-            raise UsageError(
-                f"There is no option {some(unknown)}. Give a folder, a tar, a Hub id or a URL, and see docs/reading.md."
-            )
+            raise UsageError(f"There is no option {some(unknown)}. `help(pose_shards.load_dataset)` lists them.")
         if data_dir is None and repo_id:
             source = catalog.locate(f"hf://datasets/{repo_id}", self.REVISION, token)
         else:

@@ -71,7 +71,7 @@ def _is_anywhere(output: Output, column: schemas.Column, shards: Sequence[Shard]
     for shard in shards:
         index = shard.index
         if output.column in index.columns:
-            for member in index.cells[index.columns.index(output.column) :: len(index.columns)]:
+            for member in index.column(output.column):
                 try:
                     decode = members.decoder(index.endings[index.ending_of[member]])
                     if member >= 0 and dig(decode(shard.read(member)), output.inside) is not None:

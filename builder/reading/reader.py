@@ -147,9 +147,10 @@ class ShardReader:
         rest = fetching.together([each for each, get in zip(requests, spooled, strict=True) if not get], self._members)
         return [get or rest[shard] for (shard, _), get in zip(requests, spooled, strict=True)]
 
-    def pose(self, pose_id: int) -> Any:
-        """The pose row of one pose, whatever `rows` is. `transform` applies only if rows="pose"."""
+    def pose(self, pose_id: int | str) -> Any:
+        """The pose row of the pose with this id or name, whatever `rows` is. `transform` needs rows="pose"."""
         selection = self._selection
+        pose_id = selection.pose_id(pose_id)
         if selection.by_pose:
             return self[f"pose_{pose_id}"]
         shard, lines = selection.pose_lines(pose_id, self._epoch)
@@ -196,7 +197,7 @@ class ShardReader:
     ) -> PIL.Image.Image:
         """A contact sheet of views by modalities, which a notebook shows inline. `out` also saves it.
 
-        `poses` are pose ids (default: the first pose). `keypoints`, such as "npz.keypoints2d", is drawn over the image.
+        `poses` are ids or names (default: the first pose). `keypoints`, such as "npz.keypoints2d", is drawn on top.
         """
         picture = showing.picture(self._selection, poses, keypoints, self._epoch)
         if out is not None:

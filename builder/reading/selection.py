@@ -136,9 +136,12 @@ class Selection:
         lines, views = self.maker.lines(shard.index, number), self.options.views
         return views.among(shard.index, lines, epoch) if views else lines
 
+    def pose_id(self, pose: int | str) -> int:
+        return subsets.pose_named(self.shards, pose) if isinstance(pose, str) else operator.index(pose)
+
     def pose_lines(self, pose_id: int, epoch: int) -> tuple[Shard, Sequence[int]]:
         """The shard with a pose, and the rows of its index that are the selected views of that pose."""
-        shard_number, shard, pose = self._holding(operator.index(pose_id))
+        shard_number, shard, pose = self._holding(pose_id)
         if self.by_pose:
             lines = self.lines(shard, pose, epoch) if self._keeps(shard_number, pose) else ()
         else:

@@ -12,7 +12,7 @@ from .columns import outputs_of
 from .rows import RowMaker
 from .selection import Selection
 
-Poses = int | Sequence[int] | None
+Poses = int | str | Sequence[int | str] | None
 _FLAT_SAMPLES = 8
 
 
@@ -35,8 +35,8 @@ def _shown(selection: Selection, poses: Poses, epoch: int) -> Iterator[tuple[Sha
             yield shard, [line for holder, line in requests if holder is shard]
             return
         poses = shard.index.pose_of[selection.lines(shard, number, epoch)[0]]
-    for pose_id in [poses] if isinstance(poses, (int, np.integer)) else poses:
+    for pose in [poses] if isinstance(poses, (int, str, np.integer)) else poses:
         try:
-            yield selection.pose_lines(int(pose_id), epoch)
+            yield selection.pose_lines(selection.pose_id(pose), epoch)
         except KeyError as error:
             raise UsageError(error.args[0]) from None

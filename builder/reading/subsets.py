@@ -5,7 +5,7 @@ Each filter gives a mask over the rows of an index. They are small values, so a 
 
 import base64
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from ..errors import UsageError
 from ..formats import npy
 from ..formats import schema as schemas
 from ..formats.index import Index
+from ..shardset.indexing import checksum
 from ..shardset.shard import Shard
 from . import shuffling
 from .rows import RowMaker
@@ -29,7 +30,7 @@ def labels_of(shard: Shard) -> list[Any]:
     index = shard.index
     if (column := schemas.label_column(index.columns)) is None:
         return [None] * len(index.pose_of)
-    cells = index.cells[index.columns.index(column) :: len(index.columns)]
+    cells = index.column(column)
     labels: list[Any] = []
     for stored, member in zip(index.labels(), cells, strict=True):
         if isinstance(stored, str):
@@ -39,6 +40,21 @@ def labels_of(shard: Shard) -> list[Any]:
                 RowMaker.value(shard, member, shard.read(member)) if stored is None and member >= 0 else stored
             )
     return labels
+
+
+def pose_named(shards: Iterable[Shard], name: str) -> int:
+    """The id of the pose with this text in its column `name`. The checksums spare reading the other names."""
+    wanted = name.encode(errors="replace")
+    for shard in shards:
+        if shard.pose_range and "name" in shard.schema:
+            index = shard.index
+            for pose_id, member in zip(index.pose_of, index.column("name"), strict=True):
+                likely = member >= 0 and (not index.checked or index.checksums[member] == checksum(wanted))
+                if likely and shard.read(member) == wanted:
+                    return pose_id
+    raise KeyError(
+        f"No pose is named {name!r}. Give a name, an id such as 12, or to the command a range such as 12-15."
+    )
 
 
 def label_text(label: Any) -> str:

@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..errors import DamagedError, DecodeError, ShardWarning
+from ..errors import DamagedError, DecodeError, ShardWarning, counted
 from ..formats import manifest as manifests
 from ..formats import schema as schemas
 from ..formats import shards_csv
@@ -43,9 +43,9 @@ class Report:
 
     def __str__(self) -> str:
         damage = sum(problem.damage for problem in self.problems)
-        verdict = f"{damage} problem{'s' * (damage > 1)}" if damage else "no damage"
+        verdict = counted(damage, "problem") if damage else "no damage"
         lines = [problem.message if problem.damage else f"Note: {problem.message}" for problem in self.problems]
-        return "\n".join([*lines, f"Checked {self.shards} shard{'s' * (self.shards != 1)}: {verdict}."])
+        return "\n".join([*lines, f"Checked {counted(self.shards, 'shard')}: {verdict}."])
 
     def as_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, **asdict(self)}
@@ -95,7 +95,8 @@ def _check(job: tuple[Shard, bool]) -> tuple[list[Problem], dict[str, int]]:
     problems: dict[str, Problem] = {}
 
     def note(message: object, member: str | None = None, damage: bool = True) -> None:
-        problems.setdefault(str(message), Problem(shard.folder + shard.name, member, str(message), damage))
+        text = str(message).replace(shard.verify_hint, "")
+        problems.setdefault(text, Problem(shard.folder + shard.name, member, text, damage))
 
     counts: dict[str, int] = {}
     try:
@@ -175,8 +176,8 @@ def _check_folder(store: Store, split: catalog.Split, counts: dict[str, dict[str
             problems.append(Problem(split.folder + name, None, message))
     if whole and binding and not rows:
         message = (
-            f"{store.label(split.folder)} has no manifest and no {shards_csv.NAME}, so there is no checksum to hold "
-            "the tars to."
+            f"{store.label(split.folder)} has no manifest and no rows in a {shards_csv.NAME}, so there is no "
+            "checksum to hold the tars to."
         )
         problems.append(Problem(shards_csv.NAME, None, message, False))
     return problems

@@ -2,17 +2,19 @@
 
 import itertools
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ..errors import UsageError, some, warn
+from ..errors import ConflictError, UsageError, some, warn
 from ..formats import images
 from ..formats import schema as schemas
 from ..formats.recordio import Record
 from ..reading.reader import ShardReader
 from ..shardset import catalog, matching
+from ..writing.destination import local_folder
 from .builders import RecBuilder, RecFiles, stored_label
 
 
@@ -22,12 +24,15 @@ def export_rec(
     sequential: bool = False,
     column: str | None = None,
     split: str = "train",
+    replace: bool = False,
 ) -> int:
     """Write train.rec, train.idx and property into `dest`, and return the number of images.
 
     An image's label is its pose's label, or else its pose id. Poses with one label make one identity.
     """
     located = catalog.locate(source)
+    if not replace and os.path.lexists(earlier := os.path.join(local_folder(dest), "train.rec")):
+        raise ConflictError(f"{earlier} exists. Export into another folder, or pass --replace.")
     schema = ShardReader(located, split).schema
     pictures = sorted(
         (name for name in schema if set(schema[name]["endings"]) & {*images.FORMATS, "bin"}), key=matching.rank

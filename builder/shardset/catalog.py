@@ -71,6 +71,8 @@ def locate(
         raise MissingError(f"{text} does not exist. A source is a folder of shards, one tar, a Hub id or a URL.")
     if os.path.isdir(path):
         return Source(LocalStore(path))
+    if os.path.basename(path) in (manifests.NAME, shards_csv.NAME):
+        return Source(LocalStore(os.path.dirname(path)))
     return Source(LocalStore(os.path.dirname(path)), os.path.basename(path))
 
 

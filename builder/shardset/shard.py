@@ -110,6 +110,10 @@ class Shard:
         return self.store.label(self.path)
 
     @property
+    def verify_hint(self) -> str:
+        return f" `pose-shards verify {self.store.label()}` lists all damage."
+
+    @property
     def by_range(self) -> bool:
         """Whether each read is a request to a server. Remote tars without offsets are copied to a temporary file."""
         return not self.store.local and self.entry is not None and not self.entry.compressed
@@ -289,10 +293,8 @@ class Shard:
         if self._was_replaced():
             return DamagedError(f"{self.label} was replaced after the source was opened. Open the source again.")
         if not remedy:
-            remedy = (
-                f"Download or copy the shard again, or run `pose-shards verify {self.store.label()}` to list "
-                "all damage."
-            )
+            repack = ", or pack its poses again with --replace" if self.entry and self.store.local else ""
+            remedy = f"Download or copy the shard again{repack}.{self.verify_hint}"
             if self.record and self.record.by == shards_csv.NAME:
                 remedy += " If the tar is right, accept it with `pose-shards index --force`."
         return DamagedError(f"{self.label}: {what}. {remedy}")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..errors import ConflictError, DamagedError, MissingError, UsageError, one_of, some, warn
+from ..errors import ConflictError, DamagedError, MissingError, UsageError, counted, one_of, some, warn
 from ..formats import shards_csv
 from ..formats.manifest import Entry, Manifest
 from ..shardset.jobs import Runner
@@ -120,7 +120,7 @@ class PackReport:
             "files of no pose left out": len(self.left_out),
         }
         rest = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
-        return f"{self.added:,} poses added{rest}. Wrote {len(self.shards):,} shard{'s' * (len(self.shards) != 1)}."
+        return f"{counted(self.added, 'pose')} added{rest}. Wrote {counted(len(self.shards), 'shard')}."
 
 
 def adopt_older_tars(destination: Destination, runner: Runner) -> None:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..errors import MissingError, NamingError, some
+from ..formats import shards_csv
 from ..shardset import names
 from ..shardset.matching import natural
 
 EXPECTED = "Expected pose_N/{modality}/{file}, such as pose_000012/rgb/view_03.png."
+_NUMBERED = re.compile(r"([^/]*?)([0-9]{1,18})")
 
 
 class Candidate(NamedTuple):
@@ -110,6 +112,8 @@ def find_in_folders(source: str, modalities: Collection[str] | None, findings: F
             if not numbered:
                 raise NamingError(f"{source} holds no poses itself: {deeper[0]} lies in {name}/. Pack {source}/{name}.")
             findings.left_out += [f"{name}/{file}" for file in files]
+        elif name not in numbered and any(file.endswith(shards_csv.NAME) for file in files):
+            findings.left_out += [f"{name}/{file}" for file in files]  # Shards that an earlier pack wrote here.
         elif name in numbered or (
             inner[files] & usual if numbered else inner[files] or not files or number_after(prefix, name) is not None
         ):
@@ -119,14 +123,22 @@ def find_in_folders(source: str, modalities: Collection[str] | None, findings: F
 
 
 def number_after(prefix: str | None, title: str) -> int | None:
-    found = re.fullmatch(r"(.*?)([0-9]{1,18})", title)
+    found = _NUMBERED.fullmatch(title)
     return int(found[2]) if found and found[1] == prefix else None
 
 
 def constant_prefix(titles: Collection[str]) -> str | None:
     """The one prefix that most of these names have before a number, if no other is in use."""
-    prefixes = Counter(found[1] for title in titles if (found := re.fullmatch(r"(.*?)[0-9]{1,18}", title)))
-    return next(iter(prefixes)) if len(prefixes) == 1 and 2 * prefixes.total() > len(titles) else None
+    prefixes = Counter(found[1] for title in titles if (found := _NUMBERED.fullmatch(title)))
+    if len(prefixes) != 1 or 2 * prefixes.total() <= len(titles):
+        return None
+    prefix = next(iter(prefixes))
+    return None if len(titles) == 1 and has_digits(prefix) else prefix
+
+
+def has_digits(prefix: str) -> bool:
+    """Such a prefix may be the start of a hash or a date, and the next folder may have another."""
+    return any(map(str.isdigit, prefix))
 
 
 def no_modalities(folder: str, files: Collection[str]) -> NamingError:

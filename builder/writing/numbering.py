@@ -8,7 +8,7 @@ from ..errors import NamingError
 from ..shardset import catalog, names
 from ..shardset.shard import Shard
 from .destination import Destination
-from .finding import Candidate, constant_prefix, number_after
+from .finding import Candidate, constant_prefix, has_digits, number_after
 from .poses import NAME_FILE, LoosePose
 
 
@@ -30,16 +30,13 @@ def number(candidates: Sequence[Candidate], destination: Destination) -> tuple[l
         if pose_id is None or pose.title in given:
             named.append(pose)
         else:
-            numbered.append((pose_id, pose))
+            keeps_name = prefix and has_digits(prefix) and number_after(prefix, pose.title) is not None
+            numbered.append((pose_id, _with_name(pose) if keeps_name else pose))
     taken = {pose_id for pose_id, _ in numbered}
     if any(pose.title not in given for pose in named):
         taken.update(pose_id for shard in shards for pose_id in shard.index.pose_ids.tolist())
     free = (pose_id for pose_id in itertools.count() if pose_id not in taken)
-    for pose in named:
-        members, paths = _with_name(pose.names, pose.paths)
-        numbered.append(
-            (given[pose.title] if pose.title in given else next(free), pose._replace(names=members, paths=paths))
-        )
+    numbered += [(given[pose.title] if pose.title in given else next(free), _with_name(pose)) for pose in named]
     return with_ids(numbered), prefix
 
 
@@ -69,14 +66,18 @@ def _stored(destination: Destination) -> tuple[list[Shard], str | None]:
 def _titles(shard: Shard) -> list[tuple[str, int]]:
     if "name" not in shard.schema:
         return []
-    index = shard.index
-    width, column = len(index.columns), index.columns.index("name")
-    cells = [(index.cells[line * width + column], index.pose_of[line]) for line in index.pose_starts[:-1]]
+    index, column = shard.index, shard.index.column("name")
+    cells = [(column[line], index.pose_of[line]) for line in index.pose_starts[:-1]]
     return [(shard.read(member).decode(errors="replace"), pose_id) for member, pose_id in cells if member >= 0]
 
 
+def _with_name(pose: Candidate) -> Candidate:
+    members, paths = _with_name_file(pose.names, pose.paths)
+    return pose._replace(names=members, paths=paths)
+
+
 @functools.lru_cache(maxsize=256)
-def _with_name(
+def _with_name_file(
     members: tuple[str, ...], paths: tuple[str | None, ...]
 ) -> tuple[tuple[str, ...], tuple[str | None, ...]]:
     in_tree = any("/" in name for name in members)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace as changed
 
-from ..errors import MissingError, UsageError, some, warn
+from ..errors import MissingError, UsageError, counted, some, warn
 from ..formats import manifest as manifests
 from ..reading.rows import Skipper, readable
 from ..shardset import catalog, names
@@ -50,7 +50,10 @@ def pack(
         poses, _ = numbering.number(findings.poses, destination)
         seen = survey.survey(poses, layout or (destination.manifest() or manifests.Manifest()).layout or "tree")
         if findings.left_out:
-            warn(f"Left out {len(findings.left_out)} files of {src} that belong to no pose: {some(findings.left_out)}.")
+            files = counted(len(findings.left_out), "file")
+            warn(f"Left out {files} of {src} that no pose has: {some(findings.left_out)}.")
+        if seen.doubt:
+            warn(seen.doubt)
         if seen.gaps:
             warn(f"{'; '.join(seen.gaps_text())}. Those rows have None there. `pose-shards pack --dry-run` shows more.")
         report.junk, report.excluded, report.left_out = findings.junk, findings.excluded, findings.left_out
@@ -185,6 +188,7 @@ def preview(
         f"{some([os.path.relpath(path, src) for path in seen.orphans], 20) or 'none'}",
         f"Gaps: {'; '.join(seen.gaps_text()) or 'none'}",
         f"Skipped: {findings.junk} junk files, {findings.excluded} files of other modalities",
+        *([f"Warning: {seen.doubt}"] if seen.doubt else []),
     ]
     return "\n\n".join(
         [
@@ -200,9 +204,11 @@ def _shards_text(destination: Destination, settings: Settings, ids: list[int]) -
     for pose_id in sorted(ids):
         batches.setdefault(appending.shard_name(pose_id // settings.poses_per_shard), []).append(pose_id)
     lines = [
-        f"{destination.prefix}{name}  {len(each):,} poses, {each[0]} to {each[-1]}  "
+        f"{destination.prefix}{name}  {counted(len(each), 'pose')}, {each[0]} to {each[-1]}  "
         f"({'exists' if destination.has(name) else 'new'})"
         for name, each in batches.items()
     ]
     shown = lines if len(lines) <= 20 else [*lines[:18], f"and {len(lines) - 19:,} more, up to", lines[-1]]
-    return "\n".join([f"{len(ids):,} poses for {len(lines):,} shards, in the layout {settings.layout}:", *shown])
+    return "\n".join(
+        [f"{counted(len(ids), 'pose')} for {counted(len(lines), 'shard')}, in the layout {settings.layout}:", *shown]
+    )

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ..errors import MissingError, NamingError, UsageError, some
@@ -12,6 +12,7 @@ from .finding import Candidate, Findings
 from .poses import POSE_MARK
 
 _PARTS = re.compile(r"(\{[^{}]*\}|\*)")
+_Key = tuple[str | None, str | None]  # What stands for {pose} and for {frame} in a path.
 
 
 class _Template(NamedTuple):
@@ -31,13 +32,13 @@ def _compile(modality: str, text: str) -> _Template:
         raise UsageError(f"A modality cannot be called {modality!r}.")
     regex, weight = "", 0
     for part in _PARTS.split(text.replace("\\", "/").removeprefix("./")):
-        if part in ("{pose}", "{view}"):
+        if part in ("{pose}", "{view}", "{frame}"):
             group = part[1:-1]
             regex += f"(?P={group})" if f"(?P<{group}>" in regex else f"(?P<{group}>[^/]+?)"
         elif part == "*":
             regex += "[^/]*"
         elif "{" in part or "}" in part:
-            raise UsageError(f"The template {text!r} has {part!r}. It may have {{pose}}, {{view}} and *.")
+            raise UsageError(f"The template {text!r} has {part!r}. It may have {{pose}}, {{view}}, {{frame}} and *.")
         else:
             regex, weight = regex + re.escape(part), weight + len(part)
     return _Template(modality, re.compile(regex, re.IGNORECASE), weight)
@@ -49,9 +50,11 @@ def find_by_pattern(
     templates = sorted((_compile(*item) for item in pattern.items()), key=lambda template: -template.weight)
     if not any({"pose", "view"} <= template.regex.groupindex.keys() for template in templates):
         raise UsageError("At least one template needs both {pose} and {view}, as in '{pose}/{view}.png'.")
-    poses: dict[str | None, list[_File]] = {}
+    if any("{frame}" in text and "{pose}" not in text for text in pattern.values()):
+        raise UsageError("A template with {frame} needs {pose} too, as in '{pose}/{view}/{frame}.png'.")
+    files: dict[_Key, list[_File]] = {}
     known: dict[_File, _File] = {}
-    used = set()
+    used, framed = set(), any("frame" in template.regex.groupindex for template in templates)
     for path in findings.walk(source):
         fitting = [(template, found) for template in templates if (found := template.regex.fullmatch(path))]
         if not fitting:
@@ -67,24 +70,40 @@ def find_by_pattern(
         if modalities is not None and template.modality not in modalities:
             findings.excluded += 1
             continue
-        pose = found.groupdict().get("pose")
-        marked = path[: found.start("pose")] + POSE_MARK + path[found.end("pose") :] if pose else path
-        file = _File(template.modality, found.groupdict().get("view"), marked)
-        poses.setdefault(pose, []).append(known.setdefault(file, file))
+        pose, view, frame = map(found.groupdict().get, ("pose", "view", "frame"))
+        if pose and not framed:
+            path = path[: found.start("pose")] + POSE_MARK + path[found.end("pose") :]
+        if frame and frame.isdecimal():
+            frame = frame.lstrip("0") or "0"
+        file = _File(template.modality, view, path)
+        files.setdefault((pose, frame), []).append(known.setdefault(file, file))
     findings.left_out.sort(key=matching.natural)
     if unused := [modality for modality in pattern if modality not in used]:
         raise MissingError(
             f"No file in {source} fits {some([f'{name}={pattern[name]}' for name in unused])}. "
-            f"Files that fit no template: {some(findings.left_out) or 'none'}. A template is the whole path from there."
+            f"Files that fit no template: {some(findings.left_out) or 'none'}. A template is the whole path from "
+            "there, and a placeholder that it has twice stands for the same text."
         )
-    for_all = poses.pop(None, [])
-    for title in sorted(filter(None, poses), key=matching.natural):
+    for title, own in _poses(files):
         try:
-            members, paths = _members(frozenset([*poses[title], *for_all]))
+            members, paths = _members(own)
         except NamingError as error:
             raise NamingError(f"In the pose {title}, {str(error).replace(POSE_MARK, title)}.") from None
         findings.poses.append(Candidate(members, source, paths, title))
-    _refuse_empty_folders(source, pattern, {pose.title for pose in findings.poses}, findings)
+    _refuse_empty_folders(source, pattern, {pose for pose, _ in files if pose}, findings)
+
+
+def _poses(files: dict[_Key, list[_File]]) -> Iterator[tuple[str, frozenset[_File]]]:
+    """Each pose's title and files. A frame is a pose of its own, and gets the files of its whole sequence too."""
+    sequences = {pose for pose, frame in files if frame}
+    titles = {
+        f"{pose}/{frame}" if frame else pose: (pose, frame)
+        for pose, frame in files
+        if pose and (frame or pose not in sequences)
+    }
+    for title in sorted(titles, key=matching.natural):
+        keys = titles[title], (titles[title][0], None), (None, None)
+        yield title, frozenset(file for key in keys for file in files.get(key, ()))
 
 
 def _refuse_empty_folders(source: str, pattern: Mapping[str, str], titles: set[str], findings: Findings) -> None:
@@ -106,7 +125,7 @@ def _members(files: frozenset[_File]) -> tuple[tuple[str, ...], tuple[str | None
         if paths.setdefault((modality, name), path) != path:
             raise NamingError(
                 f"{paths[modality, name]} and {path} are both the {modality} of one view. "
-                f"Put {{view}} where they differ"
+                "Where they differ, put {view}, or {frame} for moments that are poses of their own"
             )
     if not spellings:
         raise NamingError(f"there is {some(list(paths.values()))}, but no file of any view")

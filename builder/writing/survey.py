@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..errors import NamingError, some
-from ..shardset import names
+from ..shardset import matching, names
 from ..shardset.tables import aligned
 from .poses import LoosePose
+
+_MODALITY_WORDS = {"albedo", "color", "depth", "label", "labels", "mask", "normal", "normals", "rgb", "seg"}
 
 
 @dataclass
@@ -18,6 +20,7 @@ class Survey:
     first_gaps: dict[str, str] = field(default_factory=dict)  # and the first of them.
     orphans: list[str] = field(default_factory=list)  # Files of views that have no other file.
     views: int = 0
+    doubt: str | None = None  # That some views look like modalities.
 
     def gaps_text(self) -> list[str]:
         return [
@@ -37,6 +40,7 @@ def survey(poses: Sequence[LoosePose], layout: str) -> Survey:
     for match, group in matches:
         first = group[0]
         found.views += len(match.views) * len(group)
+        found.doubt = found.doubt or _doubt(first.title, match.views)
         for column in match.shared & per_view:
             path = first.path(match.cells[column][0])
             if re.search(r"\d", os.path.splitext(os.path.basename(path))[0]) and len(match.views) > 1:
@@ -54,6 +58,16 @@ def survey(poses: Sequence[LoosePose], layout: str) -> Survey:
             if sum(number >= 0 for number in row) == 1:
                 found.orphans += [pose.path(max(row)) for pose in group]
     return found
+
+
+def _doubt(title: str, views: Sequence[str]) -> str | None:
+    kinds = {frozenset(_MODALITY_WORDS.intersection(matching.words(view))): view for view in reversed(views)}
+    if len(kinds) < 2:
+        return None
+    return (
+        f"{title} gets the views {some(sorted(kinds.values()))}, which look like different modalities. If they are, "
+        "give each a --pattern of its own, as in rgb='{pose}/{view}.png' depth='{pose}/{view}_depth.png'."
+    )
 
 
 def _match(pose: LoosePose, layout: str) -> names.Match:

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Collection, Iterator
 
 from ..errors import ConflictError, NamingError, UsageError, some
-from ..reading import fetching
+from ..reading import fetching, subsets
 from ..reading.rows import Skipper, readable
 from ..shardset import catalog, names
 from ..shardset.shard import Shard
@@ -16,7 +16,7 @@ from .destination import local_folder
 def unpack(
     source: catalog.PathLike | catalog.Source,
     dest: catalog.PathLike,
-    poses: Collection[int] | None = None,
+    poses: Collection[int | str] | None = None,
     split: str | None = None,
     replace: bool = False,
 ) -> int:
@@ -36,22 +36,30 @@ def unpack(
         for folder, each in splits.items()
         for shard in readable(each.shards, Skipper("error"), poses is not None)
     ]
-    if poses is not None:
+    ids = None if poses is None else _ids([shard for _, shard in shards], poses)
+    if ids is not None:
         shards = [
             (folder, shard)
             for folder, shard in shards
-            if (span := shard.pose_range) and any(span[0] <= n <= span[1] for n in poses)
+            if (span := shard.pose_range) and any(span[0] <= n <= span[1] for n in ids)
         ]
-        if absent := set(poses).difference(*(shard.index.pose_ids.tolist() for _, shard in shards)):
+        if absent := ids.difference(*(shard.index.pose_ids.tolist() for _, shard in shards)):
             raise UsageError(f"{shard_set.source.label} has no pose {some(sorted(absent))}.")
     count = 0
     for folder, shard in shards:
-        paths = {member: _inside(root, folder, name, shard) for member, name in sorted(_files(shard, poses))}
+        paths = {member: _inside(root, folder, name, shard) for member, name in sorted(_files(shard, ids))}
         for _, member, get in fetching.ahead(((shard, member) for member in paths), lambda _, member: [member]):
             _write(paths[member], get(member), root, replace)
         count += len(paths)
         shard.release()
     return count
+
+
+def _ids(shards: list[Shard], poses: Collection[int | str]) -> set[int]:
+    try:
+        return {subsets.pose_named(shards, pose) if isinstance(pose, str) else pose for pose in poses}
+    except KeyError as error:
+        raise UsageError(error.args[0]) from None
 
 
 def _files(shard: Shard, poses: Collection[int] | None) -> Iterator[tuple[int, str]]:

@@ -113,7 +113,8 @@ class ShardWriter:
         if there is None or staging.is_same(pose, there, self._settings.layout, self._replace):
             return there is not None
         if not self._replace:
-            raise staging.conflict(self._destination.folder, [pose.id])
+            conflict = staging.conflict(self._destination.folder, [pose.id])
+            raise ConflictError(f"{conflict} One call of add takes all the views of a pose.")
         return False
 
     def flush(self) -> None:
