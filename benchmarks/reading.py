@@ -14,7 +14,7 @@ from pose_shards_builder.shardset import members
 
 from . import peers, reference
 from .reference import FILES, ROWS
-from .timing import against_fastest, in_turns, rates, verdict
+from .timing import against_fastest, in_turns, rates, verdict, warm
 
 OURS, CLIPS, CLIP_SHAPE = "pose-shards", 48, (8, 256, 256, 3)
 
@@ -56,7 +56,7 @@ def run(args):
         for name, side in sides.items():
             if digests(unbatch(side()), names, dtypes) != wanted[names, decode]:
                 raise SystemExit(f"{title}: {name} does not give the values that went in.")
-        seconds = in_turns(sides, rounds)
+        seconds = in_turns(sides, rounds, lambda: warm(source, *work.glob("peer-*")))
         rates(title, seconds, ROWS, "views")
         return seconds
 
@@ -161,7 +161,7 @@ def clips(args):
     for name, side in sides.items():
         if not all(np.array_equal(found, clip) for found, clip in zip(side(), frames, strict=True)):
             raise SystemExit(f"Clips: {name} does not give the values that went in.")
-    seconds = in_turns(sides, args.rounds)
+    seconds = in_turns(sides, args.rounds, lambda: warm(folder, args.work / "hf"))
     rates("Cached clips of 8 x 256 x 256 x 3", seconds, CLIPS, "clips")
     for name in list(sides)[1:]:
         verdict(f"against {name}", seconds[name] / seconds[OURS], at_least=50)

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 
 def in_turns(sides, rounds, before=lambda: None):
@@ -19,6 +20,15 @@ def in_turns(sides, rounds, before=lambda: None):
             collections.deque(() if rows is None else rows, maxlen=0)
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(each[1:]) for name, each in seconds.items()}
+
+
+def warm(*folders):
+    """Read every file. A virtual machine may drop idle pages from its cache while another side has its turn."""
+    for folder in folders:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with open(path, "rb") as file:
+                while file.read(1 << 20):
+                    pass
 
 
 def rates(title, seconds, count, unit):
