@@ -22,6 +22,7 @@ from pose_shards_builder.cli.main import main
 from pose_shards_builder.writing import packing
 
 how, split = sys.argv[1:]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # Also when the tests run as a background job.
 for line in sys.stdin:
     if not (child := os.fork()):
         left = int(line)
@@ -90,15 +91,23 @@ def test_a_write_that_the_system_cuts_short_changes_nothing(shards):
     assert renders.contents(shards) == before
 
 
-def test_ctrl_c_in_a_terminal_stops_all_workers_without_a_traceback():
+@pytest.mark.parametrize(
+    ("inherited", "status"), [(signal.SIG_DFL, 130), (signal.SIG_IGN, 0)], ids=["foreground", "background"]
+)
+def test_ctrl_c_stops_all_workers_without_a_traceback_and_spares_a_background_job(inherited, status):
     renders.make("renders", range(300), views=1)
-    arguments = [*COMMAND, "pack", "renders", "shards", "--poses-per-shard", "1", "--workers", "2"]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, start_new_session=True) as packer:
+    with subprocess.Popen(
+        [*COMMAND, "pack", "renders", "shards", "--poses-per-shard", "1", "--workers", "2"],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, inherited),
+    ) as packer:
         while not list(Path().glob("shards/.staging/*/*.tar")) and packer.poll() is None:
             pass
         os.killpg(packer.pid, signal.SIGINT)
         assert "Traceback" not in packer.stderr.read()
-    assert packer.returncode == 130
+    assert packer.returncode == status
     ps.pack("renders", "shards", 1)
     assert len(ps.ShardReader("shards")) == 300
     assert not [name for name in os.listdir("shards") if name.startswith(".")]

@@ -97,7 +97,8 @@ class Runner:
 
 def _die_with_parent() -> None:
     """A worker of a killed parent would wait for work for ever, and keep that parent's locks."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # A script's background job ignores Ctrl-C.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():
