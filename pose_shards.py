@@ -7,7 +7,9 @@ import os
 from typing import Any
 
 from pose_shards_builder import __version__
-from pose_shards_builder.batches import collate
+from pose_shards_builder.compat.packing_calls import modalities_from_flags, pack_to_shards, sha256_file
+from pose_shards_builder.compat.tar_reader import TarFileReader, find_index_file
+from pose_shards_builder.convert.rec_builders import RecBuilder, SeqRecBuilder
 from pose_shards_builder.errors import (
     ConflictError,
     DamagedError,
@@ -22,16 +24,14 @@ from pose_shards_builder.errors import (
     VersionError,
     WriteError,
 )
+from pose_shards_builder.hf import builder, load
 from pose_shards_builder.hub.publishing import publish
-from pose_shards_builder.loading import builder, load
-from pose_shards_builder.reading.reader import ShardReader
-from pose_shards_builder.reading.tar_reader import TarFileReader, find_index_file
-from pose_shards_builder.reading.verify import verify
-from pose_shards_builder.rec.builders import RecBuilder, SeqRecBuilder
-from pose_shards_builder.sampler import Sampler
-from pose_shards_builder.writing.older_calls import modalities_from_flags, pack_to_shards, sha256_file
-from pose_shards_builder.writing.packing import pack
-from pose_shards_builder.writing.writer import ShardWriter
+from pose_shards_builder.read.collate import collate
+from pose_shards_builder.read.reader import ShardReader
+from pose_shards_builder.read.sampler import Sampler
+from pose_shards_builder.tools.verify import verify
+from pose_shards_builder.write.pack import pack
+from pose_shards_builder.write.writer import ShardWriter
 
 __all__ = [
     "ConflictError", "DamagedError", "DecodeError", "LimitError", "MissingError", "NamingError", "PoseShards",

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import pose_shards as ps
-from pose_shards_builder.shardset import members
+from pose_shards_builder.codecs import registry
 
 from . import peers, reference
 from .reference import FILES, ROWS
@@ -66,7 +66,7 @@ def run(args):
         "litdata": peers.of_litdata,
         "granular": peers.of_granular,
     }
-    decoders = {name: members.decoder(ending) for name, ending in FILES.items()}
+    decoders = {name: registry.codec_for(ending).decode for name, ending in FILES.items()}
     sides = {OURS: lambda: shuffled(ps.ShardReader(source))}
     sides |= {name: lambda make=make: shuffled(make(work, peers.decoded)) for name, make in makers.items()}
     sides["litdata, native arrays"] = lambda: peers.of_litdata(work, peers.decoded, native=True)

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 import pose_shards as ps
-from pose_shards_builder.rec.importing import import_rec
+from pose_shards_builder.convert.import_rec import import_rec
 
 from . import reference
 from .timing import in_new_process, in_turns, rates, verdict
@@ -68,7 +68,7 @@ def run(args):
         peaks = []
         for folder in (small, large):
             clear()
-            setup = "from pose_shards_builder.rec.importing import import_rec"
+            setup = "from pose_shards_builder.convert.import_rec import import_rec"
             peaks.append(in_new_process(f"import_rec('{folder}', '{out}', workers=1, progress=False)", setup)[1])
         verdict(
             f"memory, from {peaks[0]:.0f} to {peaks[1]:.0f} MB, grows for each record by",

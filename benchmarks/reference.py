@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 import pose_shards as ps
-from pose_shards_builder import demo
+from pose_shards_builder.tools import demo
 
 POSES, VIEWS, SIZE, POSES_PER_SHARD = 512, 8, 256, 64
 ROWS = POSES * VIEWS

@@ -13,7 +13,7 @@ class DamagedError(ShardError):
 
 
 class DecodeError(ShardError):
-    """A member arrived whole, but is not what its ending says."""
+    """A member arrived whole, but is not what its extension says."""
 
 
 class NamingError(ShardError):
@@ -56,7 +56,7 @@ def warn(message: str) -> None:
     warnings.warn(message, ShardWarning, stacklevel=3)
 
 
-def some(items: Sequence[object], most: int = 5) -> str:
+def abbreviate(items: Sequence[object], most: int = 5) -> str:
     """The first few items, for a message."""
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + rest

@@ -17,7 +17,7 @@ os.environ |= hub_stand_in.environment(HUB.url, HOME)
 import datasets  # noqa: E402
 
 import pose_shards as ps  # noqa: E402
-from pose_shards_builder.shardset import retry  # noqa: E402
+from pose_shards_builder.storage import retry  # noqa: E402
 
 import renders  # noqa: E402
 

@@ -19,7 +19,7 @@ from checks import COMMAND, assert_same, exact, python, read
 STEPPER = """
 import errno, os, signal, sys
 from pose_shards_builder.cli.main import main
-from pose_shards_builder.writing import packing
+from pose_shards_builder.write import pack
 
 how, split = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # Also when the tests run as a background job.
@@ -121,7 +121,7 @@ def test_packers_at_once_on_one_shard_all_land(named):
             os.rename(f"part{pose % 4}/pose_{pose:06d}", f"part{pose % 4}/{'abcdefghijkl'[pose]}")
     python("""
 import multiprocessing
-from pose_shards_builder.writing.packing import pack
+from pose_shards_builder.write.pack import pack
 barrier = multiprocessing.Barrier(4)
 def run(n):
     barrier.wait()

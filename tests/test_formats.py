@@ -18,7 +18,8 @@ from hypothesis.extra import numpy as arrays
 from PIL import Image
 
 import pose_shards as ps
-from pose_shards_builder.formats import images, index, npy, npz, pickles, tar
+from pose_shards_builder.codecs import images, npy, npz, pickles
+from pose_shards_builder.format import index, tar
 
 import renders
 from checks import assert_same, every_route, exact, python, read
@@ -222,7 +223,7 @@ def test_bombs_are_refused_under_a_cap_on_memory():
     os.truncate("huge.tar", (3 << 30) + 2048)
     code = """
 from pose_shards_builder.errors import ShardError
-from pose_shards_builder.reading.reader import ShardReader
+from pose_shards_builder.read.reader import ShardReader
 for source, row in [*(("bombs.tar", n) for n in range(4)), ("huge.tar", 0)]:
     try:
         ShardReader(source)[row]

@@ -64,7 +64,7 @@ def test_the_same_content_gives_the_same_bytes_however_it_arrives(expected, layo
 def test_each_file_is_opened_once(expected):
     code = """
 import sys
-from pose_shards_builder.writing.packing import pack
+from pose_shards_builder.write.pack import pack
 sys.addaudithook(lambda event, arguments: event == "open" and "/pose_0" in str(arguments[0]) and print(arguments[0]))
 pack("renders", "shards", layout="webdataset", workers=1)
 """

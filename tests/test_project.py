@@ -13,12 +13,17 @@ from checks import ROOT
 
 LAYERS = [
     {"errors", "__version__"},
-    {"formats"},
-    {"shardset"},
-    {"reading"},
-    {"writing"},
-    {"loading", "hub", "rec", "sampler", "batches", "demo"},
-    {"cli"},
+    {"limits"},
+    {"codecs"},
+    {"format", "geometry"},
+    {"naming"},
+    {"storage"},
+    {"shards"},
+    {"card"},
+    {"read"},
+    {"write"},
+    {"hf", "hub", "convert", "tools", "compat"},
+    {"loading", "cli"},
 ]
 
 

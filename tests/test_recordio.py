@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 import pose_shards as ps
-from pose_shards_builder.formats import recordio
-from pose_shards_builder.formats.recordio import Record
+from pose_shards_builder.format import recordio
+from pose_shards_builder.format.recordio import Record
 
 import renders
 from checks import command, read

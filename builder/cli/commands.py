@@ -16,9 +16,9 @@ def _taken(args: Namespace, *names: str) -> dict[str, Any]:
 
 
 def _located(args: Namespace) -> Any:
-    from ..shardset import catalog
+    from ..shards import shard_set as shard_sets
 
-    return catalog.locate(args.source, args.revision, args.token)
+    return shard_sets.locate(args.source, args.revision, args.token)
 
 
 def _poses(args: Namespace) -> list[int | str] | None:
@@ -56,19 +56,19 @@ def _executor(address: str | None) -> Iterator[Any]:
 
 
 def demo(args: Namespace) -> None:
-    from ..demo import write_demo
+    from ..tools.demo import write_demo
 
     print(f"{args.dest}: {write_demo(args.dest, args.poses)}")
 
 
 def pack(args: Namespace) -> None:
-    from ..writing import packing
+    from ..write import pack
 
     if args.dry_run:
-        print(packing.preview(args.src, args.dest, **_pack_options(args)))
+        print(pack.preview(args.src, args.dest, **_pack_options(args)))
         return
     with _executor(args.scheduler) as executor:
-        report = packing.pack(
+        report = pack.pack(
             args.src,
             args.dest,
             **_pack_options(args),
@@ -80,21 +80,21 @@ def pack(args: Namespace) -> None:
 
 
 def index(args: Namespace) -> None:
-    from ..writing import adopting
+    from ..write import reindex
 
-    count = adopting.index(args.dir, args.force, workers=args.workers, progress=True)
+    count = reindex.index(args.dir, args.force, workers=args.workers, progress=True)
     print(f"{args.dir}: indexed {counted(count, 'shard')}.")
 
 
 def info(args: Namespace) -> None:
-    from ..reading import summary
+    from ..tools import info
 
-    found = summary.summary(_located(args))
-    print(json.dumps(found, indent=1) if args.json else summary.summary_text(found))
+    found = info.summary(_located(args))
+    print(json.dumps(found, indent=1) if args.json else info.summary_text(found))
 
 
 def verify(args: Namespace) -> bool:
-    from ..reading.verify import verify
+    from ..tools.verify import verify
 
     with _executor(args.scheduler) as executor:
         report = verify(_located(args), **_taken(args, "decode", "workers"), executor=executor, progress=not args.json)
@@ -103,20 +103,20 @@ def verify(args: Namespace) -> bool:
 
 
 def show(args: Namespace) -> None:
-    from ..reading.reader import ShardReader
-    from ..shardset import catalog
+    from ..read.reader import ShardReader
+    from ..shards import shard_set as shard_sets
 
     source = _located(args)
-    ShardReader(source, args.split or next(iter(catalog.open_set(source).filled))).show(
+    ShardReader(source, args.split or next(iter(shard_sets.open_set(source).filled))).show(
         _poses(args), args.keypoints, args.out
     )
     print(f"Wrote {args.out}.")
 
 
 def unpack(args: Namespace) -> None:
-    from ..writing import unpacking
+    from ..tools import unpack
 
-    count = unpacking.unpack(_located(args), args.dest, _poses(args), args.split, args.replace)
+    count = unpack.unpack(_located(args), args.dest, _poses(args), args.split, args.replace)
     print(f"{args.dest}: {counted(count, 'file')}.")
 
 
@@ -128,9 +128,9 @@ def publish(args: Namespace) -> None:
 
 
 def pack_and_upload(args: Namespace) -> None:
-    from ..formats.manifest import Manifest
+    from ..format.manifest import Manifest
     from ..hub.branch import Branch
-    from ..writing import appending, destination
+    from ..write import appending, destination
 
     _pack_options(args)
     appending.check_options(args.layout, args.poses_per_shard)
@@ -150,16 +150,16 @@ def pack_and_upload(args: Namespace) -> None:
 
 
 def import_rec(args: Namespace) -> None:
-    from ..rec import importing
+    from ..convert import import_rec
 
-    report = importing.import_rec(
+    report = import_rec.import_rec(
         args.src, args.dest, **_taken(args, "poses_per_shard", "layout", "split", "replace", "workers"), progress=True
     )
     print(f"{args.dest}: {report}")
 
 
 def export_rec(args: Namespace) -> None:
-    from ..rec import exporting
+    from ..convert import export_rec
 
-    count = exporting.export_rec(_located(args), args.dest, args.sequential, args.column, args.split, args.replace)
+    count = export_rec.export_rec(_located(args), args.dest, args.sequential, args.column, args.split, args.replace)
     print(f"{args.dest}: {counted(count, 'image')}.")

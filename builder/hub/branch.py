@@ -12,10 +12,10 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from ..errors import ConflictError, DamagedError, TransferError, UsageError
-from ..shardset import retry
-from ..shardset.catalog import HUB_ID
-from ..shardset.hub_store import HubStore, Token
-from ..shardset.stores import LocalStore
+from ..shards.shard_set import HUB_ID
+from ..storage import retry
+from ..storage.hub_store import HubStore, Token
+from ..storage.local import LocalStore
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ import posixpath
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from ..card import card
 from ..errors import UsageError
-from ..formats import manifest as manifests
-from ..formats import shards_csv
-from ..formats.manifest import Manifest
-from ..shardset import catalog
-from ..shardset.catalog import folder_of
-from ..writing import card
+from ..format import manifest as manifests
+from ..format import shards_csv
+from ..format.manifest import Manifest
+from ..shards import shard_set as shard_sets
+from ..shards.shard_set import folder_of
 from .branch import Commit, Upload, batches
 from .remote_set import RemoteSet
 
@@ -25,7 +25,7 @@ _INCOMING = "__incoming__/"  # `datasets` passes over such a folder unless a car
 CardOf = Callable[[Mapping[str, Manifest]], bytes]
 
 
-def shard_files(local: catalog.ShardSet) -> tuple[dict[str, Upload], dict[str, Upload]]:
+def shard_files(local: shard_sets.ShardSet) -> tuple[dict[str, Upload], dict[str, Upload]]:
     """The tars and the indexes, by their paths on the Hub."""
     tars, indexes = {}, {}
     for name, split in local.splits.items():
@@ -53,7 +53,7 @@ def _pointers(splits: Mapping[str, Manifest], card_of: CardOf) -> dict[str, Uplo
     return {path: Upload.of(data) for path, data in files.items()}
 
 
-def plan(local: catalog.ShardSet, remote: RemoteSet, card_of: CardOf, extras: Mapping[str, Upload]) -> list[Commit]:
+def plan(local: shard_sets.ShardSet, remote: RemoteSet, card_of: CardOf, extras: Mapping[str, Upload]) -> list[Commit]:
     splits = {name: split.manifest for name, split in local.splits.items() if split.manifest}
     tars, indexes = shard_files(local)
     pointers = _pointers(splits, card_of) | dict(extras)

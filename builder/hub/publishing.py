@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
+from ..card import card, document
 from ..errors import MissingError, UsageError, counted
-from ..formats.manifest import Manifest
-from ..reading.reader import ShardReader
-from ..shardset import catalog
-from ..shardset.hub_store import Token
-from ..shardset.shard import DATA_FAULTS
-from ..shardset.tables import size_text
-from ..writing import card, card_text
-from ..writing.destination import local_folder
+from ..format.field_table import size_text
+from ..format.manifest import Manifest
+from ..read.reader import ShardReader
+from ..shards import shard_set as shard_sets
+from ..shards.shard import DATA_FAULTS
+from ..storage.hub_store import Token
+from ..storage.local import local_folder
 from . import commits
 from .branch import Branch, Commit, Upload
 from .remote_set import RemoteSet
@@ -56,7 +56,7 @@ class PublishReport:
 
 
 def publish(
-    folder: catalog.PathLike,
+    folder: shard_sets.PathLike,
     repo_id: str,
     private: bool = False,
     script_branch: bool = False,
@@ -76,7 +76,7 @@ def publish(
     branch = Branch(repo_id, revision, token)
     if script_branch and branch.name == SCRIPT_BRANCH:
         raise UsageError(f"The branch {SCRIPT_BRANCH} is for the loading script. Publish the shards to another.")
-    local = catalog.open_set(catalog.locate(local_folder(folder)))
+    local = shard_sets.open_set(shard_sets.locate(local_folder(folder)))
     splits = {name: split.manifest for name, split in local.filled.items() if split.manifest}
     if not splits:
         raise MissingError(f"{folder} has tars but no manifest. Run `pose-shards index {folder}` first.")
@@ -99,7 +99,7 @@ def publish(
     blocks = card.blocks(
         splits, ours.metadata | (theirs.metadata if theirs else {}), repo_id, revision, sheet is not None
     )
-    text = card_text.merged(theirs or ours, ours, blocks)
+    text = document.merged(theirs or ours, ours, blocks)
 
     def card_of(version: Mapping[str, Manifest]) -> bytes:
         return (card.with_metadata(text, version) if version else card.unfinished(text)).dumps()
@@ -129,7 +129,7 @@ def _send(branch: Branch, planned: list[Commit], message: str, progress: bool | 
             bar.update(size)
 
 
-def _sheet(local: catalog.ShardSet) -> bytes | None:
+def _sheet(local: shard_sets.ShardSet) -> bytes | None:
     file = io.BytesIO()
     try:
         ShardReader(local.source, next(iter(local.filled))).show().save(file, "PNG")

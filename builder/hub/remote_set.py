@@ -3,14 +3,14 @@
 import posixpath
 from collections.abc import Iterable, Mapping
 
-from ..errors import ConflictError, some
-from ..formats import manifest as manifests
-from ..formats import shards_csv
-from ..formats.manifest import Manifest
-from ..reading import fetching
-from ..shardset import catalog
-from ..shardset.shard import Shard
-from ..shardset.stores import Store, tar_names
+from ..errors import ConflictError, abbreviate
+from ..format import manifest as manifests
+from ..format import shards_csv
+from ..format.manifest import Manifest
+from ..read import fetching
+from ..shards import shard_set as shard_sets
+from ..shards.shard import Shard
+from ..storage.store import Store, tar_names
 from .branch import Listed, Upload
 
 
@@ -31,7 +31,7 @@ class RemoteSet:
 
     def _add_listed(self, root: str) -> None:
         for split in ("train", *self._manifest(root).splits):
-            folder = root + catalog.folder_of(split)
+            folder = root + shard_sets.folder_of(split)
             self.own |= {folder + manifests.NAME, folder + shards_csv.NAME}
             for entry in self._manifest(folder).shards:
                 shard = Shard(self.store, folder, entry.name, entry)
@@ -39,13 +39,13 @@ class RemoteSet:
                 self.own.add(folder + entry.index_name)
 
     def _manifest(self, folder: str) -> Manifest:
-        if (manifest := catalog.read_manifest(self.store, folder)) is None:
+        if (manifest := shard_sets.read_manifest(self.store, folder)) is None:
             raise ConflictError(
                 f"{self.store.label(folder + manifests.NAME)} is missing or belongs to another program."
             )
         return manifest
 
-    def check_nothing_dropped(self, local: catalog.ShardSet, tars: Mapping[str, Upload]) -> None:
+    def check_nothing_dropped(self, local: shard_sets.ShardSet, tars: Mapping[str, Upload]) -> None:
         """Only tars that differ are looked into, through their indexes where they have one."""
         at_risk = dict(self.shards)
         for path in tars.keys() & self.files.keys() - at_risk.keys():
@@ -66,7 +66,7 @@ class RemoteSet:
             if gone and (dropped := _missing(gone, ours.values())):
                 raise ConflictError(
                     f"{self.store.label()} has {len(dropped):,} poses in {split} that {local.source.label} lacks: "
-                    f"{some(dropped)}. Nothing was changed. Fetch them first with `pose-shards pack "
+                    f"{abbreviate(dropped)}. Nothing was changed. Fetch them first with `pose-shards pack "
                     f"{self.store.label()} FOLDER`, or drop them with delete_missing=True (--delete-missing)."
                 )
 

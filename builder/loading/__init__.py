@@ -1,1 +1,1 @@
-"""The `datasets` builder. No other package of the library imports `datasets`."""
+"""The path that published loading scripts import the builder from."""

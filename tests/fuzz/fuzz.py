@@ -17,9 +17,10 @@ import atheris
 import numpy as np
 
 with atheris.instrument_imports(include=["pose_shards_builder"]):
+    from pose_shards_builder.codecs import npy, npz, pickles, registry
     from pose_shards_builder.errors import ShardError
-    from pose_shards_builder.formats import index, npy, npz, pickles
-    from pose_shards_builder.shardset import indexing, members
+    from pose_shards_builder.format import index
+    from pose_shards_builder.shards import indexing
 
 ARRAYS = {
     "K": np.eye(3),
@@ -66,7 +67,7 @@ def fuzz_npz(data):
         with zipfile.ZipFile(file, "w") as archive:
             archive.writestr("a.npy", data)
         data = file.getvalue()
-    members.describe("npz", data)
+    registry.codec_for("npz").describe(data)
     ours = [npz.loads(data) for _ in range(3)][-1]  # The third read takes the learned layout.
     try:
         theirs = dict(np.load(io.BytesIO(data)))

@@ -1,0 +1,1 @@
+"""A file's bytes to its value and back, by its extension."""

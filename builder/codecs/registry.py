@@ -1,0 +1,136 @@
+"""One `Codec` for each file extension. Nothing else decides how a file is decoded, encoded or described."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..errors import DecodeError, LimitError, MissingError, ShardError, UsageError, one_of
+from . import encoders, fields, images, npy, npz, pickles
+from .fields import Fields
+
+Decoders = Mapping[str, str | Callable[[bytes], Any]]  # By extension: a codec's name, or a function of the bytes.
+Feature = Literal["image", "member", "string", "int64", "binary"]
+
+
+def _bytes_only(value: Any) -> bytes:
+    raise ValueError("this extension takes only bytes or a path")
+
+
+@dataclass(frozen=True)
+class Codec:
+    name: str
+    decode: Callable[[bytes], Any]
+    encoder: Callable[[Any], bytes] = _bytes_only
+    feature: Feature = "member"  # In `datasets`. A "member" keeps the file's bytes, and decodes them on access.
+    describer: Callable[[bytes], Fields] | None = None  # Faster than decoding, where headers are enough.
+    picker: Callable[[bytes, str], Any] | None = None  # Faster than decoding everything, or gives None.
+    holds_text: bool = False  # A `str` is the file's content, and not its path.
+
+    def encode(self, name: str, value: Any) -> bytes:
+        """The bytes of the file `name`. A value that would read back changed is refused."""
+        try:
+            return self.encoder(value)
+        except MissingError as error:
+            raise MissingError(f"{name} cannot be written: {error}.") from None
+        except (ValueError, TypeError, OSError, OverflowError, RecursionError, ShardError) as error:
+            raise UsageError(f"{name} cannot hold {encoders.described(value)}: {str(error).rstrip('.')}.") from None
+
+    def describe(self, data: bytes) -> Fields:
+        """The dtype and shape of each value in a file, for the schema."""
+        try:
+            return self.describer(data) if self.describer else fields.of_value(self.decode(data))
+        except (DecodeError, LimitError, MissingError):
+            return (((), fields.UNREADABLE, ()),)
+
+    def pick(self, data: bytes, path: str) -> Any:
+        """The value at a dotted path inside a file, or None."""
+        found = self.picker(data, path) if self.picker else None
+        return fields.pick(self.decode(data), path) if found is None else found
+
+
+def _from_text(parse: Callable[[str], Any], what: str, encoding: str, data: bytes) -> Any:
+    try:
+        return parse(data.decode(encoding))
+    except (ValueError, RecursionError) as error:
+        raise DecodeError(f"it is not {what} ({str(error)[:200]})") from None
+
+
+def _integer(text: str) -> int:
+    if not -(1 << 63) <= (value := int(text)) < 1 << 63:
+        raise ValueError("it is too large for 64 bits")
+    return value
+
+
+def _text(
+    name: str, parse: Callable[[str], Any], what: str, encoder: Callable[[Any], bytes], feature: Feature
+) -> Codec:
+    decode = functools.partial(_from_text, parse, what, "utf-8" if name == "txt" else "utf-8-sig")
+    return Codec(name, decode, encoder, feature, holds_text=True)
+
+
+def _image_fields(data: bytes) -> Fields:
+    return (((), *images.describe(data)),)
+
+
+def _exr_fields(data: bytes) -> Fields:
+    return (((), "exr", ()),)  # The same with and without OpenEXR, so that the manifest is too.
+
+
+BYTES = Codec("bytes", bytes, feature="binary")
+_BY_EXTENSION: dict[str, Codec] = {
+    **{
+        extension: Codec(
+            "image", images.decode, functools.partial(encoders.to_image, kind=kind), "image", _image_fields
+        )
+        for extension, kind in images.FORMATS.items()
+    },
+    "exr": Codec("exr", images.decode_exr, encoders.to_exr, describer=_exr_fields),
+    "npz": Codec("npz", npz.loads, encoders.to_npz, describer=fields.of_npz, picker=npz.load_key),
+    "npy": Codec("npy", npy.loads, encoders.to_npy, describer=fields.of_npy, holds_text=True),
+    "json": _text("json", json.loads, "JSON in UTF-8", encoders.to_json, "member"),
+    "txt": _text("txt", str, "UTF-8 text", encoders.to_txt, "string"),
+    "cls": _text("cls", _integer, "a whole number", encoders.to_cls, "int64"),
+}
+BY_NAME = {codec.name: codec for codec in (*_BY_EXTENSION.values(), BYTES, Codec("pickle", pickles.loads))}
+FUNCTION = "function"  # The name of a codec that the user brought.
+
+
+def codec_for(extension: str) -> Codec:
+    """An unknown extension stays bytes."""
+    return _BY_EXTENSION.get(extension, BYTES)
+
+
+def codecs_for(extensions: Iterable[str], decoders: Decoders | None = None) -> dict[str, Codec]:
+    """The codec of each extension, where the user's `decoders` come first."""
+    chosen = {extension.lower().lstrip("."): decoder for extension, decoder in (decoders or {}).items()}
+    for extension, decoder in chosen.items():
+        if not callable(decoder):
+            one_of(f"The decoder for {extension}, if it is no function,", decoder, sorted(BY_NAME))
+    return {
+        extension: _chosen(chosen[extension]) if extension in chosen else codec_for(extension)
+        for extension in extensions
+    }
+
+
+def _chosen(decoder: str | Callable[[bytes], Any]) -> Codec:
+    return Codec(FUNCTION, functools.partial(_with_function, decoder)) if callable(decoder) else BY_NAME[decoder]
+
+
+def _with_function(decoder: Callable[[bytes], Any], data: bytes) -> Any:
+    try:
+        return decoder(data)
+    except Exception as error:  # The user's function may raise anything.
+        raise DecodeError(f"its decoder raised {type(error).__name__}: {error}") from error
+
+
+def feature_of(codecs: Iterable[Codec]) -> Feature:
+    """For a column with these codecs. One that mixes kinds of file keeps each file's bytes."""
+    features = {codec.feature for codec in codecs}
+    return features.pop() if len(features) == 1 else "member"
+
+
+def holds_images(column: Mapping[str, Any]) -> bool:
+    """Whether every file of a schema's column is an image."""
+    return feature_of(map(codec_for, column["endings"])) == "image"

@@ -1,0 +1,104 @@
+"""The calls that existing packing scripts make, in the shape that they make them."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from ..errors import MissingError, abbreviate, warn
+from ..format import shards_csv
+from ..naming import discover_poses, gaps
+from ..naming.matching import natural
+from ..shards.shard_set import PathLike
+from ..storage import local
+from ..storage.local import LocalStore
+from ..storage.workers import Runner
+from ..write import appending, numbering
+from ..write.destination import Destination
+from ..write.poses import checked_id
+
+
+def pack_to_shards(
+    items: Iterable[tuple[int, PathLike]],
+    shard_dir: PathLike,
+    shard_size: int,
+    modalities: Collection[str] = ("rgb", "seg", "npz"),
+    index_csv: PathLike | None = None,
+    log: Callable[[str], object] | None = print,
+) -> list[dict[str, Any]]:
+    """Pack `(pose_id, folder)` pairs, in any order, and return the CSV rows of the shards that were written.
+
+    Poses that are already in a shard stay there. `index_csv` also merges the rows into that file, by shard name.
+    """
+    appending.check_options(None, shard_size)
+    findings, ids = discover_poses.Findings(), []
+    for pose_id, folder in items:
+        path = os.path.abspath(folder)
+        if not os.path.isdir(path):
+            raise MissingError(f"{folder}, the folder of pose {pose_id}, is missing, so nothing was written.")
+        ids.append(checked_id(pose_id))
+        findings.add_folder(path, list(findings.walk(path)), modalities)
+    poses = numbering.with_ids(list(zip(ids, findings.poses, strict=True)))
+    if not poses:
+        return []
+    seen, report = (
+        gaps.survey(findings.poses, "tree"),
+        appending.PackReport(junk=findings.junk, excluded=findings.excluded),
+    )
+    if seen.gaps:
+        warn(f"{abbreviate(seen.gaps_text())}. Those rows have None there.")
+    if index_csv is not None:
+        _rows_of(index_csv)  # A file that cannot be merged stops the call before it writes.
+    with Destination(shard_dir) as destination, Runner(None, None, False) as runner:
+        appending.adopt_older_tars(destination, runner)
+        settings = appending.settings_of(destination, None, shard_size)
+        appending.append(destination, settings, appending.by_shard(poses, settings), False, runner, report)
+        if index_csv is not None:
+            # A shard that an interrupted call wrote is merged too.
+            touched = {appending.shard_name(pose.id // settings.poses_per_shard) for pose in poses}
+            _merge(os.path.abspath(index_csv), destination, touched)
+    if log:
+        log(f"{shard_dir}: {report}")
+    return report.shards
+
+
+def _rows_of(path: PathLike) -> dict[str, dict[str, Any]]:
+    data = LocalStore(".").read(os.fspath(path))
+    rows = shards_csv.loads(data) if data and data.strip() else {}
+    return {os.path.basename(name): row for name, row in rows.items()}
+
+
+def _merge(path: str, destination: Destination, names: set[str]) -> None:
+    folder = os.path.dirname(path)
+    with local.writing(path):
+        os.makedirs(folder, exist_ok=True)
+        with local.locked(path + ".lock"), destination.lock(), tempfile.TemporaryDirectory(dir=folder) as staging:
+            rows, manifest = _rows_of(path), destination.settled()
+            for entry in manifest.shards if manifest else ():
+                if entry.name in names:
+                    rows[entry.name] = rows.get(entry.name, {}) | shards_csv.row_of(entry)
+            local.replace(path, shards_csv.dumps(rows[name] for name in sorted(rows, key=natural)), staging)
+
+
+def modalities_from_flags(
+    save_rgb: bool = True,
+    save_mask: bool = True,
+    save_npz: bool = True,
+    save_keypoints: bool = False,
+    save_depth: bool = False,
+    save_canny: bool = False,
+) -> tuple[str, ...]:
+    """The modality folders that a renderer with these flags writes."""
+    flags = (save_rgb, save_mask, save_npz, save_keypoints, save_depth, save_canny)
+    folders = ("rgb", "seg", "npz", "rgb_with_keypoints2d", "depth", "canny")
+    return tuple(folder for folder, wanted in zip(folders, flags, strict=True) if wanted)
+
+
+def sha256_file(path: PathLike, buf: int = 1 << 20) -> str:
+    """The hex digest of a file, read `buf` bytes at a time."""
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(buf or -1):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,203 @@
+"""`import-rec`: a RecordIO set into shards, without recompressing."""
+
+import array
+import glob
+import json
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from ..codecs import images, npy
+from ..errors import DamagedError, MissingError, UsageError, abbreviate, warn
+from ..format import recordio
+from ..format.recordio import Record
+from ..shards.shard_set import PathLike
+from ..storage.workers import Runner
+from ..write import appending
+from ..write.destination import Destination
+from ..write.poses import HeldPose, Pose
+from .rec_builders import LARGEST_EXACT
+
+_RECORD = np.dtype([("offset", "i8"), ("key", "u8"), ("pose", "i8")])
+
+
+def import_rec(
+    src: PathLike,
+    dest: PathLike,
+    poses_per_shard: int | None = None,
+    layout: str | None = None,
+    split: str = "train",
+    replace: bool = False,
+    workers: int | None = None,
+    *,
+    progress: bool | None = None,
+) -> appending.PackReport:
+    """`src` is a .rec file or its folder. Each identity of a grouped set becomes a pose, or else each record."""
+    appending.check_options(layout, poses_per_shard)
+    path, report = _rec_file(src), appending.PackReport()
+    try:
+        records, grouped = _table(path)
+    except OSError as error:
+        raise MissingError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
+    with Destination(dest, split) as destination, Runner(workers, None, progress) as runner:
+        appending.adopt_older_tars(destination, runner)
+        settings = appending.settings_of(destination, layout, poses_per_shard)
+        numbers, starts = np.unique(records["pose"] // settings.poses_per_shard, return_index=True)
+        parts = np.split(records, starts[1:])
+        batches = {number: _Records(path, part, grouped) for number, part in zip(numbers.tolist(), parts, strict=True)}
+        appending.append(destination, settings, batches, replace, runner, report)
+    return report
+
+
+def _rec_file(src: PathLike) -> str:
+    path = os.path.abspath(src)
+    if os.path.isfile(path):
+        return path
+    found = sorted(glob.glob(os.path.join(glob.escape(path), "*.[rR][eE][cC]")))
+    if os.path.join(path, "train.rec") in found or len(found) == 1:
+        return found[0] if len(found) == 1 else os.path.join(path, "train.rec")
+    if found:
+        raise UsageError(f"{src} has {abbreviate(list(map(os.path.basename, found)))}. Name one of them.")
+    raise MissingError(f"{src} is no .rec file, and no folder that holds one.")
+
+
+def _table(path: str) -> tuple[np.ndarray, bool]:
+    """The records that hold data, in the order of their poses, and whether the set is grouped."""
+    offsets, ids, labels = array.array("q"), array.array("Q"), array.array("f")
+    ranges, ends = array.array("q"), array.array("f")  # Records with two labels and no payload, and their second label.
+    for offset, record in recordio.records(path):
+        label = record.label
+        if isinstance(label, tuple) and len(label) == 2 and not record.payload:
+            ranges.append(len(offsets))
+            ends.append(label[1])
+        offsets.append(offset)
+        ids.append(record.id)
+        labels.append(label[0] if isinstance(label, tuple) else label)
+    if not offsets:
+        raise DamagedError(f"{path} is empty. Download the file again.")
+    table = np.zeros(len(offsets), _RECORD)
+    table["offset"], table["key"], table["pose"] = offsets, ids, np.arange(len(offsets))
+    has_keys = _read_keys(path, table)
+    is_image = np.ones(len(table), bool)
+    is_image[np.asarray(ranges)] = False
+    if not _is_grouped(path, table, np.asarray(labels), np.asarray(ranges), np.asarray(ends)):
+        if not has_keys:
+            table["key"] = table["pose"]
+        return table, False
+    identities = np.asarray(labels)[is_image]
+    table = table[is_image]
+    if (wrong := ~((identities >= 0) & (identities < 1e18) & (identities == np.floor(identities)))).any():
+        at = int(np.argmax(wrong))
+        raise DamagedError(f"{path}: record {table['key'][at]} has the label {identities[at]}, which is no identity.")
+    if identities.max() > LARGEST_EXACT:
+        warn(
+            f"{path} has labels above {LARGEST_EXACT:,}, which were rounded when it was written. "
+            "Identities may be merged."
+        )
+    table["pose"] = identities
+    return table[np.lexsort((table["key"], table["pose"]) if has_keys else (table["pose"],))], True
+
+
+def _is_grouped(path: str, table: np.ndarray, labels: np.ndarray, ranges: np.ndarray, ends: np.ndarray) -> bool:
+    """Array labels alone say nothing: detection sets have them too. Record 0 must point at the identity records."""
+    images_count = len(table) - len(ranges)
+    heads = np.flatnonzero(table["key"][ranges] == 0)
+    if not len(heads):
+        # Identity records cover the keys from 1 without a gap, and record 0 is written after them.
+        if (
+            images_count
+            and len(ranges)
+            and ranges[0] == images_count
+            and labels[ranges[0]] == 1
+            and np.array_equal(labels[ranges[1:]], ends[:-1])
+        ):
+            raise DamagedError(f"{path} has identity records but no record 0, so it is cut. Download the file again.")
+        return False
+    first, end = float(labels[ranges[heads[0]]]), float(ends[heads[0]])
+    if not (first.is_integer() and end.is_integer() and 1 < first <= end):
+        return False
+    rounding = 2 * float(np.spacing(np.float32(end))) if end > LARGEST_EXACT else 0
+    if images_count + 1 < first - rounding or len(ranges) - 1 < end - first - rounding:
+        raise DamagedError(
+            f"{path}: record 0 announces {first - 1:,.0f} images and {end - first:,.0f} identities, and the file has "
+            f"{images_count:,} and {len(ranges) - 1:,}, so it is cut. Download the file again."
+        )
+    return True
+
+
+def _read_keys(path: str, table: np.ndarray) -> bool:
+    """Put the keys of the .idx file into the table, if there is one. Each must point at a record of its own."""
+    idx = os.path.splitext(path)[0] + ".idx"
+    if not os.path.exists(idx):
+        return False
+    lines = np.fromiter(recordio.index_lines(idx), np.dtype((np.int64, 2))).reshape(-1, 2)
+    keys, offsets = lines[:, 0], lines[:, 1]
+    at = np.searchsorted(table["offset"], offsets).clip(max=len(table) - 1)
+    if (wrong := table["offset"][at] != offsets).any():
+        key, offset = lines[np.argmax(wrong)].tolist()
+        cause = (
+            f"past the end of {path}, so that file is cut"
+            if offset >= os.path.getsize(path)
+            else "where no record starts"
+        )
+        raise DamagedError(f"{idx}: record {key} should lie at byte {offset:,}, {cause}. Download both files again.")
+    for values, what in ((at, "the same offset"), (keys, "the same key")):
+        order = np.argsort(values, kind="stable")
+        if len(twice := np.flatnonzero(np.diff(values[order]) == 0)):
+            one, other = keys[order[twice[0] : twice[0] + 2]].tolist()
+            raise DamagedError(f"{idx}: record {one} and record {other} have {what}. Download it again, or delete it.")
+    if len(lines) < len(table):
+        warn(f"{idx} lists {len(lines):,} of the {len(table):,} records. All are imported, as if it were missing.")
+        return False
+    table["key"][at] = keys
+    return True
+
+
+@dataclass(frozen=True)
+class _Records:
+    """The poses of one shard, read in the worker that writes it."""
+
+    path: str
+    table: np.ndarray
+    grouped: bool
+
+    def __iter__(self) -> Iterator[Pose]:
+        poses, starts = np.unique(self.table["pose"], return_index=True)
+        rows = self.table.tolist()
+        with open(self.path, "rb", buffering=1 << 16) as file:
+            for pose_id, start, end in zip(
+                poses.tolist(), starts.tolist(), [*starts[1:].tolist(), len(rows)], strict=True
+            ):
+                files: dict[str, bytes] = {}
+                for view, (offset, key, _) in enumerate(rows[start:end]):
+                    record = self._read(file, offset, key)
+                    files[f"rgb/view_{view:02d}.{images.extension_of(record.payload) or 'bin'}"] = record.payload
+                    if not self.grouped:
+                        files |= _header_files(record, key, pose_id)
+                    elif isinstance(record.label, tuple):
+                        files[f"labels/view_{view:02d}.npy"] = npy.dumps(np.array(record.label, np.float32))
+                if self.grouped:
+                    files["label.cls"] = b"%d" % pose_id
+                yield HeldPose(pose_id, tuple(files), list(files.values()))
+
+    def _read(self, file: IO[bytes], offset: int, key: int) -> Record:
+        file.seek(offset)
+        try:
+            return recordio.read(file)
+        except ValueError as error:
+            raise DamagedError(f"{self.path} changed during the import: record {key} {error}.") from None
+
+
+def _header_files(record: Record, key: int, position: int) -> dict[str, bytes]:
+    label = record.label
+    if isinstance(label, float) and label.is_integer() and abs(label) < 1e18 and (label or math.copysign(1, label) > 0):
+        files = {"label.cls": b"%d" % label}
+    else:
+        files = {"label.npy": npy.dumps(np.array(label, np.float32))}
+    if (key, record.id, record.id2) != (position, position, 0):
+        files["record.json"] = json.dumps({"key": key, "id": record.id, "id2": record.id2}).encode()
+    return files

@@ -1,1 +1,0 @@
-"""File formats: bytes in, values out, with no knowledge of poses."""

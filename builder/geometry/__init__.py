@@ -1,0 +1,1 @@
+"""Cameras and keypoints: arrays in, arrays out."""

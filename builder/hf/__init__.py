@@ -1,0 +1,1 @@
+"""The `datasets` builder, its features and its streams."""

@@ -1,0 +1,44 @@
+"""The members of a tar that has no index, from `iter_archive`, held against a strict scan of its headers.
+
+Alone, `iter_archive` skips links and some names, and ends quietly at a cut. What it does not bring is read by offset.
+"""
+
+import tarfile
+from collections.abc import Callable, Collection, Iterable
+from typing import IO
+
+from ..shards.shard import Shard
+
+IterArchive = Callable[[IO[bytes]], Iterable[tuple[str, IO[bytes]]]]
+_MOST_HELD_BYTES = 64 << 20
+
+
+class Archive:
+    def __init__(self, shard: Shard, wanted: Collection[int], iter_archive: IterArchive) -> None:
+        self._shard = shard
+        self._numbers = {name: member for member, name in enumerate(shard.index.names())}
+        self._wanted = set(wanted)
+        self._files = iter(iter_archive(shard.local().stream()))
+        self._held: dict[int, bytes] = {}
+        self._held_bytes, self._position = 0, -1
+
+    def get(self, member: int) -> bytes:
+        index = self._shard.index
+        if index.offsets[member] - self._position < _MOST_HELD_BYTES:
+            self._advance(index.offsets[member])
+        self._wanted.discard(member)
+        if member not in self._held:
+            return self._shard.read(member)
+        self._held_bytes -= len(self._held[member])
+        return self._shard.checked(member, self._held.pop(member))
+
+    def _advance(self, offset: int) -> None:
+        try:
+            while self._position < offset and (found := next(self._files, None)):
+                if (member := self._numbers.get(found[0])) is not None:
+                    self._position = self._shard.index.offsets[member]
+                    if member in self._wanted and self._held_bytes < _MOST_HELD_BYTES:
+                        self._held[member] = found[1].read()
+                        self._held_bytes += len(self._held[member])
+        except tarfile.TarError:
+            self._files = iter(())  # Reading by offset names the fault.

@@ -1,0 +1,1 @@
+"""From file names to poses, views and columns."""

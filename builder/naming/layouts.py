@@ -1,0 +1,297 @@
+"""The one place that decides which members make a row, and what members are called in each layout."""
+
+import contextlib
+import functools
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from ..errors import NamingError, abbreviate
+from . import matching
+
+LAYOUTS = ("tree", "webdataset")
+RESERVED = ("key", "pose_id", "view", "views")
+POSE_FOLDER = re.compile(r"pose_([0-9]{1,18})", re.IGNORECASE)
+
+_JUNK = re.compile(
+    r"(?:^|/)(?:\._[^/]*|\.ds_store|(?:eh)?thumbs\.db|desktop\.ini|\.directory|\.git(?:keep|ignore|attributes)?"
+    r"|__macosx|__pycache__|\.ipynb_checkpoints|\.spotlight-v100|\.fseventsd|\.trashes|@eadir)(?:/|$)",
+    re.IGNORECASE,
+)
+_PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|citation|changelog)(\.(md|txt|rst|cff))?", re.IGNORECASE)
+_IN_POSE = re.compile(rf"((?:.*?/)??{POSE_FOLDER.pattern})/(.+)", re.IGNORECASE | re.DOTALL)
+
+
+def is_junk(path: str) -> bool:
+    """Whether an operating system or a tool left this file, and no person would miss it."""
+    return _JUNK.search(path) is not None
+
+
+def pose_key(pose_id: int) -> str:
+    return f"pose_{pose_id:06d}"
+
+
+def extension(name: str) -> str:
+    return posixpath.splitext(name)[1][1:].lower()
+
+
+class Place(NamedTuple):
+    """Where a file belongs in its pose."""
+
+    column: str
+    view: str | None  # None: all views share it.
+    extension: str
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """The files of one pose, and the rows that they make. Files are numbered as in `names`."""
+
+    names: tuple[str, ...]  # From the pose's folder.
+    views: tuple[str, ...]
+    cells: dict[str, tuple[int, ...]]  # For each column and view, a file's number, or -1.
+    shared: frozenset[str]
+    extensions: tuple[str, ...]
+
+    @property
+    def is_tree(self) -> bool:
+        return any("/" in name for name in self.names)
+
+    def places(self) -> dict[Place, int]:
+        """Each distinct file's number. Of the copies of a shared file, this is the first."""
+        found: dict[Place, int] = {}
+        for column, numbers in self.cells.items():
+            for view, number in zip(self.views, numbers, strict=True):
+                if number >= 0:
+                    place = Place(column, None if column in self.shared else view, self.extensions[number])
+                    found.setdefault(place, number)
+        return found
+
+
+@functools.lru_cache(maxsize=256)
+def match_pose(names: tuple[str, ...]) -> Match:
+    """Match the files of one pose, named from its folder. A pose without subfolders has the webdataset layout."""
+    placed = _place_tree(names) if any("/" in name for name in names) else list(map(_place_webdataset, names))
+    return _match(names, placed)
+
+
+@functools.lru_cache(maxsize=256)
+def match_placed(names: tuple[str, ...], places: tuple[Place, ...]) -> Match:
+    """For files whose places are known, as from an index. The matching rules have no say in it."""
+    return _match(names, [(column, view, view is None) for column, view, _ in places])
+
+
+def match_renamed(files: Mapping[Place, str]) -> tuple[Match, list[int]]:
+    """For an edited pose: its match, and for each file of that a position in `files`.
+
+    The files keep their names if those still read back as their places, and else are named after their views.
+    """
+    return _renamed(tuple(files), tuple(files.values()))
+
+
+@functools.lru_cache(maxsize=256)
+def _renamed(places: tuple[Place, ...], names: tuple[str, ...]) -> tuple[Match, list[int]]:
+    with contextlib.suppress(NamingError):
+        if (match := match_pose(names)).is_tree and match.places() == {place: at for at, place in enumerate(places)}:
+            return match, list(range(len(names)))
+    members = webdataset_names(places)
+    return match_pose(tuple(name for name, _ in members)), [at for _, at in members]
+
+
+def _match(names: tuple[str, ...], placed: Sequence[tuple[str, str | None, bool]]) -> Match:
+    views = sorted({view for _, view, _ in placed if view is not None}, key=matching.natural)
+    position = {view: at for at, view in enumerate(views)}
+    cells: dict[str, list[int]] = {}
+    for number, (column, view, _) in enumerate(placed):
+        if column in RESERVED or not column:
+            raise NamingError(f"{names[number]} would make a column {column!r}, which rows cannot have. Rename it")
+        numbers = cells.setdefault(column, [-1] * len(views))
+        for at in range(len(views)) if view is None else [position[view]]:
+            if numbers[at] >= 0:
+                raise _twice(names[numbers[at]], names[number], column)
+            numbers[at] = number
+    shared = frozenset(column for column, _, is_shared in placed if is_shared)
+    if mixed := [names[number] for number, place in enumerate(placed) if place[0] in shared and not place[2]]:
+        raise NamingError(f"{abbreviate(mixed)} would be in one column with a file that all views share. Rename one")
+    for column in shared:
+        cells[column] = [number if number >= 0 else max(cells[column]) for number in cells[column]]
+    return Match(
+        names, tuple(views), {name: tuple(cells[name]) for name in sorted(cells)}, shared, tuple(map(extension, names))
+    )
+
+
+def _twice(first: str, second: str, column: str) -> NamingError:
+    if first == second:
+        return NamingError(f"{first} is there twice, and only one can be meant. Remove the other")
+    return NamingError(f"{first} and {second} are both the {column} of one view. Remove or rename one")
+
+
+def _place_tree(names: Sequence[str]) -> list[tuple[str, str | None, bool]]:
+    parts = [posixpath.splitext(name)[0].partition("/") for name in names]
+    stems: dict[str, dict[str, str]] = {}
+    for name, (modality, slash, stem) in zip(names, parts, strict=True):
+        if slash:
+            if stem in stems.setdefault(modality, {}):
+                raise _twice(stems[modality][stem], name, modality)
+            stems[modality][stem] = name
+    views = matching.match({modality: sorted(each, key=matching.natural) for modality, each in stems.items()})
+    found = [(column, views[column][stem] if slash else None) for column, slash, stem in parts]
+    return [(column, view, view is None) for column, view in found]
+
+
+def _place_webdataset(name: str) -> tuple[str, str | None, bool]:
+    view, *rest = name.split(".")
+    shared = len(rest) == 3 and rest[0] == "shared"
+    column = rest[1] if shared else ".".join(rest[:-1]) or extension(name)
+    return unquote(column), unquote(view), shared
+
+
+def webdataset_field(column: str, extension: str, shared: bool) -> str:
+    """What follows the view in a member's name. Capitals are escaped, since other readers lower the case here."""
+    escaped = re.sub(r"[%./A-Z]", _percent, column)
+    if shared:
+        return f"shared.{escaped}.{extension}"
+    return extension if escaped == extension else f"{escaped}.{extension}"
+
+
+def _percent(found: re.Match[str]) -> str:
+    return f"%{ord(found[0]):02x}"
+
+
+def webdataset_names(places: Sequence[Place]) -> list[tuple[str, int]]:
+    """The members for files in these places, in order, each with the position of its place."""
+    views = sorted({place.view for place in places if place.view is not None}, key=matching.natural)
+    by_view: dict[str | None, list[int]] = {None: []}
+    for at, place in enumerate(places):
+        by_view.setdefault(place.view, []).append(at)
+    members = []
+    for view in views:
+        # Other readers skip a name that starts with two underscores.
+        escaped = re.sub(r"[%./]|^_(?=_)", lambda found: _percent(found).upper(), view)
+        for at in sorted(by_view[view] + by_view[None], key=lambda at: places[at].column):
+            column, own, extension = places[at]
+            members.append((f"{escaped}.{webdataset_field(column, extension, own is None)}", at))
+    return members
+
+
+@functools.lru_cache(maxsize=256)
+def in_layout(match: Match, layout: str) -> tuple[Match, tuple[int, ...]]:
+    """The members that a pose has in a layout, in their order, and for each the number of its file in `match`."""
+    numbers = match.places()
+    places = list(numbers)
+    if layout == "tree" and match.is_tree:
+        order = sorted(((match.names[at], place) for place, at in numbers.items()), key=_tree_order)
+        names, places_in_order = zip(*order, strict=True)
+        return match_placed(names, places_in_order), tuple(numbers[place] for place in places_in_order)
+    if layout == "webdataset":
+        members = [(name, numbers[places[at]]) for name, at in webdataset_names(places)]
+    else:
+        members = sorted(((tree_name(place), numbers[place]) for place in places), key=_tree_order)
+    stored = match_pose(tuple(name for name, _ in members))
+    if {place: members[at][1] for place, at in stored.places().items()} != numbers:
+        raise NamingError(
+            f"in the {layout} layout, the names {abbreviate(stored.names)} would read back as other views. "
+            "Use the other layout, or rename the views"
+        )
+    return stored, tuple(number for _, number in members)
+
+
+def tree_name(place: Place) -> str:
+    stem = place.column if place.view is None else f"{place.column}/{place.view}"
+    return f"{stem}.{place.extension}" if place.extension else stem
+
+
+def _tree_order(member: tuple[str, object]) -> tuple[str, object]:
+    """A modality's files lie together, so that reading one column reads runs."""
+    return member[0].partition("/")[0], matching.natural(member[0])
+
+
+class Group(NamedTuple):
+    """A pose, or one sample of a flat tar."""
+
+    id: int
+    match: Match
+    members: list[int]  # For each file of the match, its number in the tar.
+
+
+@dataclass
+class Grouping:
+    flat: bool
+    groups: list[Group] = field(default_factory=list)
+    strays: list[int] = field(default_factory=list)  # Members that are in no row and are not junk.
+
+
+def in_pose(name: str) -> str:
+    """The name of a pose's member, from the pose's folder."""
+    found = _IN_POSE.fullmatch(posixpath.normpath(name).lstrip("/"))
+    return found[3] if found else name
+
+
+def group(names: Sequence[str]) -> Grouping:
+    """Make rows of a tar's members: poses if any lies in a folder pose_N, and otherwise flat samples."""
+    folders: dict[str, tuple[list[int], list[str]]] = {}
+    others = []
+    folder, members = "\0", ([0], [""])
+    for number, name in enumerate(names):
+        if "/." in name or "//" in name or name.startswith((".", "/")):
+            name = posixpath.normpath(name).lstrip("/")
+        if not name.startswith(folder):
+            found = _IN_POSE.fullmatch(name)
+            if is_junk(found[1] if found else name):
+                continue
+            if not found:
+                others.append((number, name))
+                continue
+            folder = found[1] + "/"
+            members = folders.setdefault(folder, ([], []))
+        members[0].append(number)
+        members[1].append(name[len(folder) :])
+    poses: dict[int, tuple[str, Group]] = {}
+    for folder, (numbers, inside) in folders.items():
+        pose_id, files = int(folder[:-1].rpartition("_")[2]), tuple(inside)
+        if junk := _junk_among(files):
+            numbers = [number for at, number in enumerate(numbers) if at not in junk]
+            files = tuple(name for at, name in enumerate(files) if at not in junk)
+        if not files:
+            continue
+        if pose_id in poses:
+            raise NamingError(f"{poses[pose_id][0]} and {folder} are both pose {pose_id}. Give one another number")
+        try:
+            poses[pose_id] = folder, Group(pose_id, match_pose(files), numbers)
+        except NamingError as error:
+            raise NamingError(f"in {folder}, {error}") from None
+    if not poses:
+        return _flat(others)
+    return Grouping(False, [poses[pose_id][1] for pose_id in sorted(poses)], [number for number, _ in others])
+
+
+@functools.lru_cache(maxsize=256)
+def _junk_among(names: tuple[str, ...]) -> frozenset[int]:
+    return frozenset(at for at, name in enumerate(names) if is_junk(name))
+
+
+def _flat(members: list[tuple[int, str]]) -> Grouping:
+    grouping = Grouping(True)
+    samples: dict[str, dict[str, tuple[int, str]]] = {}
+    for number, name in members:
+        folder, slash, base = name.rpartition("/")
+        stem, _, column = base.partition(".")
+        if not stem or not column or _PAPERWORK.fullmatch(base):
+            grouping.strays.append(number)
+            continue
+        sample, column = samples.setdefault(folder + slash + stem, {}), column.lower()
+        if column == "key":
+            raise NamingError(f"{name} would make a column 'key', which rows already have. Rename it")
+        if column in sample:
+            raise _twice(sample[column][1], name, column)
+        sample[column] = number, name
+    for position, (key, sample) in enumerate(samples.items()):
+        numbers, names = zip(*sample.values(), strict=True)
+        match = Match(
+            names, (key,), {name: (at,) for at, name in enumerate(sample)}, frozenset(), tuple(map(extension, names))
+        )
+        grouping.groups.append(Group(position, match, list(numbers)))
+    return grouping

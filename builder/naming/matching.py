@@ -1,0 +1,169 @@
+"""Which files of one pose show the same view, judged by their stems alone and never by their position."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from ..errors import NamingError, abbreviate
+
+_WORDS = re.compile(r"\d+|[A-Z]?[^\W\dA-Z_]+|[A-Z]+(?![a-z])|.", re.DOTALL)
+_NAMES_THE_VIEWS = ("rgb", "image", "images", "color")
+
+Key = tuple[int | str, ...]
+Views = dict[str, str | None]  # For each stem of a modality, its view; None if all views share the file.
+
+
+def natural(name: str) -> tuple[list[int | str], str]:
+    """The sort key that puts view_2 before view_10."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d{1,100})", name))], name
+
+
+def words(text: str) -> Key:
+    """The words of a name, with numbers by value."""
+    return tuple(int(word) if word.isdecimal() and len(word) <= 100 else word.lower() for word in _WORDS.findall(text))
+
+
+def _numbers(text: str) -> Key:
+    return tuple(word for word in words(text) if isinstance(word, int))
+
+
+def _contains(whole: Key, part: Key) -> bool:
+    return any(whole[at : at + len(part)] == part for at in range(len(whole) - len(part) + 1))
+
+
+def _skeleton(text: str) -> Key:
+    return tuple(0 if isinstance(word, int) else word for word in words(text))
+
+
+def _affixes(stems: Sequence[str]) -> tuple[str, dict[str, str], str]:
+    """The words that all stems start with, what is left of each stem, and the words that all end with."""
+    split = [_WORDS.findall(stem) for stem in stems]
+    shortest = min(map(len, split))
+    head = next((n for n in range(shortest) if len({each[n] for each in split}) > 1), shortest)
+    tail = next((n for n in range(shortest - head) if len({each[-1 - n] for each in split}) > 1), shortest - head)
+    cores = {stem: "".join(each[head : len(each) - tail]) for stem, each in zip(stems, split, strict=True)}
+    return "".join(split[0][:head]), cores, "".join(split[0][len(split[0]) - tail :])
+
+
+def _ambiguous(stems: Mapping[str, Sequence[str]], modality: str, reference: str) -> NamingError:
+    templates = []
+    for name in (reference, modality):
+        prefix, _, suffix = _affixes(stems[name]) if len(stems[name]) > 1 else ("", {}, "")
+        templates.append(f"--pattern '{name}={{pose}}/{name}/{prefix}{{view}}{suffix}.*'")
+    return NamingError(
+        f"cannot tell which views the files of {modality} ({abbreviate(stems[modality])}) belong to, when {reference} "
+        f"has "
+        f"{abbreviate(stems[reference])}. Say where the view stands in each name, starting from {' '.join(templates)}; "
+        "a template without {view} is a file that all views share"
+    )
+
+
+def match(stems: Mapping[str, Sequence[str]]) -> dict[str, Views]:
+    """Give each file of each modality its view. The views are named after the stems of one reference modality."""
+    several = [name for name in stems if len(stems[name]) > 1]
+    reference = min(several or stems, key=lambda name: _rank(name, stems[name]))
+    matcher = _Matcher(stems, reference)
+    waiting = [name for name in sorted(stems) if name != reference]
+    while waiting:
+        # Equal stems are the surest evidence, and may make more stems known.
+        modality = min(waiting, key=lambda name: (not matcher.by_stem.keys() & stems[name], len(stems[name]) == 1))
+        waiting.remove(modality)
+        matcher.add(modality)
+    return matcher.views
+
+
+def match_to_views(stems: Mapping[str, Sequence[str]], known: Mapping[str, str]) -> dict[str, Views]:
+    """Give new files their views in a stored pose. `known` has the view of each stem that the pose has."""
+    reference = "the stored pose"
+    matcher = _Matcher({**stems, reference: sorted(set(known.values()), key=natural)}, reference)
+    matcher.by_stem = {**known, **matcher.by_stem}
+    for modality in sorted(stems):
+        matcher.add(modality)
+    return {modality: matcher.views[modality] for modality in stems}
+
+
+def rank(modality: str) -> tuple[bool, str]:
+    """The sort key that puts the photograph first."""
+    return modality.lower() not in _NAMES_THE_VIEWS, modality
+
+
+def _rank(modality: str, stems: Sequence[str]) -> tuple[bool, bool, int, str]:
+    numbered = any(map(_numbers, stems))
+    return not numbered, rank(modality)[0], min(map(len, stems)), modality
+
+
+class _Matcher:
+    def __init__(self, stems: Mapping[str, Sequence[str]], reference: str) -> None:
+        self._stems, self._reference = stems, reference
+        self._prefix, self._cores, self._suffix = _affixes(stems[reference])
+        self.by_stem: dict[str, str] = {stem: stem for stem in stems[reference]}
+        self.views: dict[str, Views] = {reference: dict(self.by_stem)}
+
+    def add(self, modality: str) -> None:
+        stems = self._stems[modality]
+        try:
+            views = self._by_name(stems) or (self._lone(stems[0]) if len(stems) == 1 else self._by_core(stems))
+        except LookupError:
+            views = {}
+        if len(set(views.values())) < len(stems):
+            raise _ambiguous(self._stems, modality, self._reference)
+        self.views[modality] = views
+        self.by_stem |= {stem: view for stem, view in views.items() if view is not None}
+
+    def _by_name(self, stems: Sequence[str]) -> Views | None:
+        """For a modality that is named like one before it. A stem that none has is a view that they lack."""
+        if all(stem in self.by_stem for stem in stems):
+            return {stem: self.by_stem[stem] for stem in stems}
+        by_key = _grouped({stem: words(stem) for stem in self.by_stem}, self.by_stem)
+        found = {stem: self.by_stem.get(stem) or _only(by_key.get(words(stem))) for stem in stems}
+        skeletons = {_skeleton(stem) for stem in self.views[self._reference]}
+        if any(found.values()):
+            return {stem: view or stem for stem, view in found.items()}
+        if all(_skeleton(stem) in skeletons for stem in stems) and (len(stems) == 1 or self._same_affixes(stems)):
+            return {stem: stem for stem in stems}
+        return None
+
+    def _same_affixes(self, stems: Sequence[str]) -> bool:
+        prefix, _, suffix = _affixes(stems)
+        return (words(prefix), words(suffix)) == (words(self._prefix), words(self._suffix))
+
+    def _known_cores(self) -> dict[Key, set[str]]:
+        views = {view: view for view in self.by_stem.values()}
+        cores = {view: words(view.removeprefix(self._prefix).removesuffix(self._suffix)) for view in views}
+        return _grouped(cores, views)
+
+    def _by_core(self, stems: Sequence[str]) -> Views:
+        known, cores = self._known_cores(), _affixes(stems)[1]
+        found = {stem: _only(known.get(words(core))) for stem, core in cores.items()}
+        if not any(found.values()) or len(set(map(words, cores.values()))) < len(stems):
+            raise LookupError
+        return {stem: view or self._prefix + cores[stem] + self._suffix for stem, view in found.items()}
+
+    def _lone(self, stem: str) -> Views:
+        """A modality's only file has no constant part to take off, so look for a view's name inside its own."""
+        views = set(self.by_stem.values())
+        if len(self._cores) == 1 and len(views) == 1:
+            view = views.pop()
+            if not _contains(_numbers(stem), _numbers(view)) and not _contains(_numbers(view), _numbers(stem)):
+                raise LookupError
+            return {stem: view}
+        # The digit of "keypoints3d" is no view's number, and that of "cameras_v2" may or may not be one.
+        own = words(re.sub(r"(?<!\d)[23][dD](?![a-z])", "_", stem))
+        whole = {view for view in views if _contains(own, words(view))}
+        by_core = {view for core, each in self._known_cores().items() if core and _contains(own, core) for view in each}
+        if by_core and not whole and re.search(r"(?<![A-Za-z])[vV]\d", stem):
+            raise LookupError
+        longest = {view for view in whole if not any(view != other and view in other for other in whole)}
+        return {stem: _only(longest or by_core)}
+
+
+def _grouped(keys: Mapping[str, Key], views: Mapping[str, str]) -> dict[Key, set[str]]:
+    groups: dict[Key, set[str]] = {}
+    for stem, key in keys.items():
+        groups.setdefault(key, set()).add(views[stem])
+    return groups
+
+
+def _only(views: set[str] | None) -> str | None:
+    if views and len(views) > 1:
+        raise LookupError
+    return next(iter(views)) if views else None

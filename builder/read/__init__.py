@@ -1,0 +1,1 @@
+"""Row tables, and the reader, sampler and loader that work from them."""

@@ -1,1 +1,0 @@
-"""Everything that reads rows or members, without `datasets`."""

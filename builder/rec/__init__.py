@@ -1,1 +1,0 @@
-"""MXNet RecordIO sets: their writers, and the way to and from shards."""

@@ -1,0 +1,1 @@
+"""A shard set, its splits and their shards."""

@@ -1,0 +1,254 @@
+"""From what a user names as a source to its splits and their shards."""
+
+import hashlib
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from ..errors import DecodeError, MissingError, ShardError, TransferError, UsageError, abbreviate, warn
+from ..format import manifest as manifests
+from ..format import shards_csv, tar
+from ..format.manifest import Entry, Manifest
+from ..naming.matching import natural
+from ..storage.local import LocalStore
+from ..storage.store import Store
+from .shard import Record, Shard, sha256_of
+
+PathLike = str | os.PathLike[str]
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/?(.*)")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A place, with the commit pinned if it is on the Hub. `only` names the one tar that was asked for."""
+
+    store: Store
+    only: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.store.label(self.only or "")
+
+
+def is_hub_id(source: PathLike) -> bool:
+    named = isinstance(source, str) and HUB_ID.fullmatch(source) and not source.lower().endswith(tar.SUFFIXES)
+    return bool(named) and not os.path.lexists(source)
+
+
+def locate(
+    source: PathLike | Source,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Source:
+    if isinstance(source, Source):
+        return source
+    text = f"hf://datasets/{source}" if is_hub_id(source) else os.fspath(source).removeprefix("file://")
+    if hub := _HUB_URL.fullmatch(text):
+        from ..storage.hub_store import HubStore, pin
+
+        folder, only = _split_tar(hub[3])
+        commit = pin(hub[1], revision or unquote(hub[2] or ""), token)
+        return Source(HubStore(hub[1], commit, folder and folder + "/", token), only)
+    if revision is not None:
+        raise UsageError(f"Only a Hub id has revisions, and {text} is none.")
+    if text.startswith(("http://", "https://")):
+        from ..storage.http import HttpStore
+
+        folder, only = _split_tar(text.partition("?")[0])
+        return Source(HttpStore(folder, urlsplit(text).query), only and unquote(only))
+    if "://" in text:
+        from ..storage.fsspec_store import FsspecStore
+
+        folder, only = _split_tar(text)
+        return Source(FsspecStore(folder, dict(storage_options or {})), only)
+    path = os.path.abspath(os.path.expanduser(text))
+    if not os.path.exists(path):
+        raise MissingError(f"{text} does not exist. A source is a folder of shards, one tar, a Hub id or a URL.")
+    if os.path.isdir(path):
+        return Source(LocalStore(path))
+    if os.path.basename(path) in (manifests.NAME, shards_csv.NAME):
+        return Source(LocalStore(os.path.dirname(path)))
+    return Source(LocalStore(os.path.dirname(path)), os.path.basename(path))
+
+
+def _split_tar(path: str) -> tuple[str, str | None]:
+    folder, _, name = path.rstrip("/").rpartition("/")
+    return (folder, name) if name.lower().endswith(tar.SUFFIXES) else (path.rstrip("/"), None)
+
+
+def folder_of(split: str) -> str:
+    """Where a split lies in a set, as a prefix for the names of its files."""
+    return "" if split == "train" else split + "/"
+
+
+@dataclass
+class Split:
+    folder: str
+    shards: list[Shard]
+    manifest: Manifest | None = None
+
+
+@dataclass
+class ShardSet:
+    source: Source
+    splits: dict[str, Split]  # The first is the root, `train`. It has no shards if only other splits were packed.
+    identity: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        marks = [
+            (name, shard.name, shard.record.sha256 if split.manifest and shard.record else shard.stamp)
+            for name, split in self.splits.items()
+            for shard in split.shards
+        ]
+        place = "" if self.splits["train"].manifest else self.source.label
+        self.identity = hashlib.sha256(repr((place, marks)).encode()).hexdigest()[:32]
+
+    @property
+    def filled(self) -> dict[str, Split]:
+        return {name: split for name, split in self.splits.items() if split.shards}
+
+    def stamps(self) -> list[tuple[str, str]]:
+        """Marks that change when a local tar or index is touched."""
+        store = self.source.store
+        folders = (
+            [split.folder + inner for split in self.splits.values() for inner in ("", "index/")] if store.local else []
+        )
+        found = (
+            entry
+            for folder in folders
+            if os.path.isdir(store.label(folder))
+            for entry in os.scandir(store.label(folder))
+        )
+        return sorted((entry.name, store.stamp(entry.path)) for entry in found if entry.is_file())
+
+    def split(self, name: str) -> Split:
+        if name not in self.filled:
+            raise UsageError(f"{self.source.label} has no split {name!r}. It has {abbreviate(list(self.filled))}.")
+        return self.splits[name]
+
+    def per_shard(self) -> dict[str, Shard]:
+        """The splits of the config `per_shard`."""
+        listed = [(name, shard) for name, split in self.splits.items() for shard in split.shards]
+        names = shard_split_names([(name, shard.name) for name, shard in listed])
+        return {name: shard for name, (_, shard) in zip(names, listed, strict=True)}
+
+
+def shard_split_names(shards: Sequence[tuple[str, str]]) -> list[str]:
+    """For each split and tar, a name that `datasets` accepts and that no other tar has."""
+    names: dict[str, None] = {}
+    for split, file in shards:
+        name = re.sub(r"[^\w.]|^\.|\.$|\.(?=\.)", "_", manifests.stem(file)) or "_"
+        name = name if split == "train" else f"{split}.{name}"
+        while name in names or name.lower() == "all":
+            name += "_"
+        names[name] = None
+    return list(names)
+
+
+def read_manifest(store: Store, folder: str) -> Manifest | None:
+    """The manifest that fits the tars as they lie, also in the middle of a change or after a crash in one."""
+    pending = _load(store, folder + manifests.PENDING) if store.local else None
+    manifest = _load(store, folder + manifests.NAME)
+    if pending is None:
+        return manifest
+    old = {entry.name: entry for entry in manifest.shards} if manifest else {}
+    fitting = [
+        entry if _has_landed(store, folder, entry, old.get(entry.name)) else old.get(entry.name)
+        for entry in pending.shards
+    ]
+    return replace(pending, shards=()).with_shards(entry for entry in fitting if entry)
+
+
+def _load(store: Store, name: str) -> Manifest | None:
+    data = store.read(name)
+    return None if data is None else manifests.loads(data, store.label(name))
+
+
+def _has_landed(store: Store, folder: str, new: Entry, old: Entry | None) -> bool:
+    if old is not None and old.sha256 == new.sha256:
+        return True
+    try:
+        file = store.open(folder + new.name)
+    except MissingError:
+        return False
+    return file.size == new.bytes and (old is None or old.bytes != new.bytes or sha256_of(file) == new.sha256)
+
+
+def read_csv(store: Store, folder: str) -> dict[str, dict[str, str]]:
+    """The rows of the CSV by tar. Older scripts listed paths, and kept the CSV above the folder of the tars."""
+    data = store.read(folder + shards_csv.NAME)
+    if data is None and folder == "data/":
+        data = store.read(shards_csv.NAME)
+    rows = {} if data is None else shards_csv.loads(data)
+    return {posixpath.basename(name.replace("\\", "/")): row for name, row in rows.items()}
+
+
+def find_root(store: Store) -> tuple[str, Manifest | None, dict[str, str]]:
+    """The folder of the root split, and its manifest or else its tars."""
+    for folder in ("", "data/"):
+        if manifest := read_manifest(store, folder):
+            return folder, manifest, {}
+        if tars := store.tars(folder):
+            return folder, None, tars
+    return "", None, {}
+
+
+def open_set(source: Source, indexed: bool = True) -> ShardSet:
+    """Read the manifests, or list the tars. No index and no tar is opened yet."""
+    store = source.store
+    if source.only:
+        return ShardSet(source, {"train": _one_tar(store, source.only, indexed)})
+    folder, manifest, tars = find_root(store)
+    splits = {"train": _listed(store, folder, manifest, indexed) if manifest else bare_split(store, folder, tars, True)}
+    for name in manifest.splits if manifest else ():
+        if (listed := read_manifest(store, f"{folder}{name}/")) is None:
+            raise store.missing(f"{folder}{name}/{manifests.NAME}")
+        splits[name] = _listed(store, f"{folder}{name}/", listed, indexed)
+    shard_set = ShardSet(source, splits)
+    if not shard_set.filled:
+        raise MissingError(
+            f"{source.label} holds no shards: expected {manifests.NAME} or tar files, there or in data/. "
+            "To make shards of renders, run `pose-shards pack`."
+        )
+    return shard_set
+
+
+def _listed(store: Store, folder: str, manifest: Manifest, indexed: bool) -> Split:
+    shards = [
+        Shard(store, folder, each.name, each if indexed else None, Record.of_entry(each)) for each in manifest.shards
+    ]
+    return Split(folder, shards, manifest)
+
+
+def bare_split(store: Store, folder: str, tars: dict[str, str], whole_folder: bool) -> Split:
+    try:
+        rows = read_csv(store, folder) if tars else {}
+    except DecodeError as error:
+        warn(f"{store.label(folder)}: {error} The tars are read without being checked against it.")
+        rows = {}
+    except TransferError:
+        if whole_folder:
+            raise
+        rows = {}
+    names = sorted({*tars, *(rows if whole_folder else ())}, key=natural)
+    records = {name: Record.of_row(row) for name, row in rows.items()}
+    return Split(folder, [Shard(store, folder, name, None, records.get(name), tars.get(name, "")) for name in names])
+
+
+def _one_tar(store: Store, name: str, indexed: bool) -> Split:
+    try:
+        manifest = read_manifest(store, "")
+    except ShardError:
+        # An address that is signed for one file refuses its neighbours, or answers each with that file.
+        if store.local:
+            raise
+        manifest = None
+    if manifest and (entries := [entry for entry in manifest.shards if entry.name == name]):
+        return _listed(store, "", replace(manifest, shards=(), splits=()).with_shards(entries), indexed)
+    return bare_split(store, "", {name: store.stamp(name)}, False)

@@ -1,1 +1,0 @@
-"""A shard set: which members make a row, how they decode, and where their bytes lie."""

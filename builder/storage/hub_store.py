@@ -1,0 +1,114 @@
+"""One commit of a dataset repo on the Hugging Face Hub, as a store."""
+
+import threading
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import build_hf_headers
+
+from ..errors import MissingError, TransferError
+from . import retry
+from .http import HttpFile, read_whole
+from .store import Store, tar_names
+
+Token = str | bool | None
+
+
+def pin(repo_id: str, revision: str | None, token: Token) -> str:
+    """The commit that a branch or a tag stands for now."""
+    api = huggingface_hub.HfApi(token=token)
+    try:
+        info = retry.hub_call(f"Looking up {repo_id}", lambda: api.dataset_info(repo_id, revision=revision or "main"))
+    except hub_errors.RevisionNotFoundError:
+        raise MissingError(f"{repo_id} has no revision {revision}.") from None
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+        raise MissingError(
+            f"{repo_id} is no local path, and no dataset on the Hub that you may read. "
+            "If it is private or gated, pass a token or run `hf auth login`."
+        ) from None
+    except (hub_errors.HfHubHTTPError, hub_errors.OfflineModeIsEnabled, hub_errors.LocalTokenNotFoundError) as error:
+        raise TransferError(
+            f"{repo_id} is no local path, and asking the Hub failed: {retry.first_line(error)}"
+        ) from None
+    return str(info.sha)
+
+
+@dataclass(frozen=True)
+class HubStore(Store):
+    repo_id: str
+    commit: str
+    folder: str = ""
+    token: Token = field(default=None, repr=False, compare=False)
+
+    def label(self, name: str = "") -> str:
+        return f"{self.repo_id}/{self.folder}{name}".rstrip("/")
+
+    def url(self, name: str) -> str:
+        return huggingface_hub.hf_hub_url(self.repo_id, self.folder + name, repo_type="dataset", revision=self.commit)
+
+    def read(self, name: str) -> bytes | None:
+        return read_whole(HttpFile(self, name, self.url(name), build_hf_headers(token=self.token)))
+
+    def open(self, name: str) -> HttpFile:
+        return _HubFile(self, name)
+
+    def tars(self, folder: str) -> dict[str, str]:
+        api, path = huggingface_hub.HfApi(token=self.token), (self.folder + folder).rstrip("/") or None
+        try:
+            entries = retry.hub_call(
+                f"Listing {self.label(folder)}",
+                lambda: list(api.list_repo_tree(self.repo_id, path, revision=self.commit, repo_type="dataset")),
+            )
+        except hub_errors.EntryNotFoundError:
+            return {}
+        except hub_errors.HfHubHTTPError as error:
+            raise TransferError(f"The Hub refuses to list {self.label(folder)}: {retry.first_line(error)}") from None
+        files = [entry.path.rpartition("/")[2] for entry in entries if hasattr(entry, "size")]
+        return dict.fromkeys(tar_names(files), self.commit)
+
+
+class _HubFile(HttpFile):
+    """Asks the Hub once where the file lies, since the Hub rations those calls, and again when the address expires."""
+
+    def __init__(self, store: HubStore, name: str) -> None:
+        super().__init__(store, name, store.url(name), build_hf_headers(token=store.token))
+        self._token = store.token
+        self._location: str | None = None
+        self._resolving = threading.Lock()
+
+    def _address(self) -> tuple[str, dict[str, str]]:
+        with self._resolving:
+            if self._location is None:
+                self._location, self.etag = self._resolve(), None
+            location = self._location
+        return location, self._headers if self._is_hub(location) else {}
+
+    def _is_hub(self, url: str) -> bool:
+        return urlsplit(url)[:2] == urlsplit(self._url)[:2]
+
+    def _resolve(self) -> str:
+        label = self._store.label(self._name)
+        try:
+            found = retry.hub_call(
+                f"Looking up {label}",
+                lambda: huggingface_hub.get_hf_file_metadata(self._url, token=self._token, timeout=retry.TIMEOUT),
+            )
+        except hub_errors.EntryNotFoundError:
+            raise self._store.missing(self._name) from None
+        except hub_errors.HfHubHTTPError as error:
+            raise TransferError(f"The Hub refuses {label}: {retry.first_line(error)}") from None
+        self._size = found.size
+        return found.location
+
+    def _renew(self, url: str) -> bool:
+        with self._resolving:
+            if self._location == url:
+                self._location = None
+        return not self._is_hub(url)
+
+    @property
+    def size(self) -> int:
+        self._address()
+        return super().size

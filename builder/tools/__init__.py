@@ -1,0 +1,1 @@
+"""Looking at a set: verify, info, diff, unpack and the demo."""

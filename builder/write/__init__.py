@@ -1,0 +1,1 @@
+"""The transaction, and every writer behind it."""

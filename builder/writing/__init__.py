@@ -1,1 +1,0 @@
-"""Everything that writes shards, indexes, manifests and cards."""
