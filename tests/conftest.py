@@ -7,6 +7,10 @@ import pytest
 from hypothesis import settings
 
 import hub_stand_in
+import loopback_only
+
+GUARD = os.path.dirname(loopback_only.__file__)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [GUARD, os.environ.get("PYTHONPATH")]))
 
 HUB, HOME = hub_stand_in.Hub(), tempfile.mkdtemp(prefix="pose-shards-tests-")
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)

@@ -52,7 +52,7 @@ def test_an_install_outside_the_checkout_runs_the_demo(form, tmp_path):
     options = "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"
     run(sys.executable, "-m", "pip", "install", *options, "--target", "site", built(form))
     Path("builder.py").write_text("raise SystemExit('This is a module of the user.')")
-    env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), str(ROOT / "tests/loopback")])}
     where = "import pose_shards, pose_shards_builder as library; print(pose_shards.__file__, library.__file__)"
     assert all(Path(file).is_relative_to(tmp_path) for file in run(sys.executable, "-c", where, env=env).split())
     run("site/bin/pose-shards", "demo", "--poses", 2, env=env)
