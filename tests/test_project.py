@@ -13,7 +13,7 @@ from checks import ROOT
 
 LAYERS = [
     {"errors", "__version__"},
-    {"limits"},
+    {"limits", "lazy"},
     {"codecs"},
     {"format", "geometry"},
     {"naming"},

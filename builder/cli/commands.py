@@ -16,9 +16,9 @@ def _taken(args: Namespace, *names: str) -> dict[str, Any]:
 
 
 def _located(args: Namespace) -> Any:
-    from ..shards import shard_set as shard_sets
+    from ..storage.source import locate
 
-    return shard_sets.locate(args.source, args.revision, args.token)
+    return locate(args.source, args.revision, args.token)
 
 
 def _poses(args: Namespace) -> list[int | str] | None:

@@ -10,9 +10,8 @@ from ..errors import MissingError, abbreviate, warn
 from ..format import shards_csv
 from ..naming import discover_poses, gaps
 from ..naming.matching import natural
-from ..shards.shard_set import PathLike
 from ..storage import local
-from ..storage.local import LocalStore
+from ..storage.local import LocalStore, PathLike
 from ..storage.workers import Runner
 from ..write import appending, numbering
 from ..write.destination import Destination

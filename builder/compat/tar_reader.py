@@ -18,9 +18,7 @@ from ..format.index import Index
 from ..shards import indexing
 from ..shards import shard_set as shard_sets
 from ..shards.shard import Shard
-from ..storage.local import LocalFile, LocalStore
-
-PathLike = shard_sets.PathLike
+from ..storage.local import LocalFile, LocalStore, PathLike
 
 
 def find_index_file(path: PathLike) -> str:

@@ -15,14 +15,14 @@ from ..format import schema as schemas
 from ..format.recordio import Record
 from ..naming import matching
 from ..read.reader import ShardReader
-from ..shards import shard_set as shard_sets
-from ..storage.local import local_folder
+from ..storage.local import PathLike, local_folder
+from ..storage.source import Source, locate
 from .rec_builders import RecBuilder, RecFiles, stored_label
 
 
 def export_rec(
-    source: shard_sets.PathLike | shard_sets.Source,
-    dest: shard_sets.PathLike,
+    source: PathLike | Source,
+    dest: PathLike,
     sequential: bool = False,
     column: str | None = None,
     split: str = "train",
@@ -32,7 +32,7 @@ def export_rec(
 
     An image's label is its pose's label, or else its pose id. Poses with one label make one identity.
     """
-    located = shard_sets.locate(source)
+    located = locate(source)
     if not replace and os.path.lexists(earlier := os.path.join(local_folder(dest), "train.rec")):
         raise ConflictError(f"{earlier} exists. Export into another folder, or pass --replace.")
     schema = ShardReader(located, split).schema

@@ -15,7 +15,7 @@ from ..codecs import images, npy
 from ..errors import DamagedError, MissingError, UsageError, abbreviate, warn
 from ..format import recordio
 from ..format.recordio import Record
-from ..shards.shard_set import PathLike
+from ..storage.local import PathLike
 from ..storage.workers import Runner
 from ..write import appending
 from ..write.destination import Destination

@@ -14,9 +14,8 @@ from ..codecs.encoders import JPEG_QUALITY
 from ..errors import ConflictError, UsageError
 from ..format import recordio
 from ..format.recordio import Record
-from ..shards.shard_set import PathLike
 from ..storage import local
-from ..storage.local import local_folder
+from ..storage.local import PathLike, local_folder
 
 LARGEST_EXACT = 1 << 24
 _NAMES = ("train.rec", "train.idx", "property")

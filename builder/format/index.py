@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import limits
 from ..errors import DamagedError, VersionError
+from ..lazy import lazy
 
 MAGIC = b"PSINDEX\n"
 VERSION = 1
@@ -41,6 +42,7 @@ class Index:
         self.columns: tuple[str, ...] = tuple(head["columns"])
         self.extensions: list[str] = head["endings"]
         self.views: list[str] = head["views"]
+        self.unnamed = frozenset(head.get("unnamed", ()))  # Poses whose name.txt is the user's data, not identity.
         self.weight = len(names) + len(labels) + 64 * len(self.views)
         for name, dtype in _MEMBER_ARRAYS + _ROW_ARRAYS:
             array = np.array(arrays[name], np.dtype(dtype).newbyteorder("="))
@@ -51,7 +53,7 @@ class Index:
     def of(cls, head: dict[str, Any], arrays: dict[str, Any], names: Sequence[str], labels: Sequence[Any]) -> "Index":
         return cls(head, arrays, _pack_json(names), _pack_json(labels))
 
-    @functools.cached_property
+    @lazy
     def pose_starts(self) -> memoryview:
         """The first row of each pose, and then the number of rows."""
         poses = np.asarray(self.pose_of)

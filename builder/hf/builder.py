@@ -14,6 +14,8 @@ from .. import __version__
 from ..errors import ShardError, UsageError, abbreviate, one_of, warn
 from ..read.rows import Row
 from ..shards import shard_set as shard_sets
+from ..storage.local import PathLike
+from ..storage.source import Source, locate
 from .plan import Plan, PoseShardsConfig, rows_a_batch
 from .streams import Examples, Stream, Unit
 
@@ -34,7 +36,7 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
     def __init__(
         self,
         config_name: str | None = None,
-        data_dir: shard_sets.PathLike | shard_sets.Source | None = None,
+        data_dir: PathLike | Source | None = None,
         base_path: str | None = None,
         repo_id: str | None = None,
         token: str | bool | None = None,
@@ -50,9 +52,9 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
         if unknown:
             raise UsageError(f"There is no option {abbreviate(unknown)}. `help(pose_shards.load_dataset)` lists them.")
         if data_dir is None and repo_id:
-            source = shard_sets.locate(f"hf://datasets/{repo_id}", self.REVISION, token)
+            source = locate(f"hf://datasets/{repo_id}", self.REVISION, token)
         else:
-            source = shard_sets.locate(data_dir or base_path or ".", None, token, storage_options)
+            source = locate(data_dir or base_path or ".", None, token, storage_options)
         self._set = shard_sets.open_set(source, options.get("indexed") is not False)
         # Rows that were left out may be there once the files are fixed, which no manifest would show.
         stamps = self._set.stamps() if options.get("on_bad_files") not in (None, "error") else None

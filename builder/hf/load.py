@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from ..errors import UsageError
-from ..shards import shard_set as shard_sets
+from ..storage.local import PathLike
+from ..storage.source import is_hub_id, locate
 from .builder import ShardBuilder
 
 _SCRIPT = "pose_shards.py"
@@ -14,9 +15,9 @@ _OF_PREPARING = ("num_proc", "download_mode", "verification_mode", "download_con
 
 def load(
     builder_class: type[ShardBuilder],
-    path: shard_sets.PathLike,
+    path: PathLike,
     name: str | None,
-    data_dir: shard_sets.PathLike | None,
+    data_dir: PathLike | None,
     split: Any,
     streaming: bool,
     options: dict[str, Any],
@@ -24,7 +25,7 @@ def load(
     options.pop("trust_remote_code", None)  # No script is run.
     preparing = {key: options.pop(key) for key in _OF_PREPARING if key in options}
     in_memory, revision = bool(options.pop("keep_in_memory", False)), options.pop("revision", None)
-    source = shard_sets.locate(_source(path, data_dir), revision, options.get("token"), options.get("storage_options"))
+    source = locate(_source(path, data_dir), revision, options.get("token"), options.get("storage_options"))
     builder = builder_class(config_name=name, data_dir=source, splits=_split_names(split), **options)
     if streaming:
         if isinstance(split, (list, tuple)):
@@ -38,7 +39,7 @@ def load(
     return builder.as_dataset(split, in_memory=in_memory)
 
 
-def _source(path: shard_sets.PathLike, data_dir: shard_sets.PathLike | None) -> shard_sets.PathLike:
+def _source(path: PathLike, data_dir: PathLike | None) -> PathLike:
     text = os.fspath(path)
     if os.path.basename(text) == _SCRIPT:
         return data_dir or os.path.abspath(os.path.dirname(text))
@@ -48,7 +49,7 @@ def _source(path: shard_sets.PathLike, data_dir: shard_sets.PathLike | None) -> 
         )
     if data_dir is None:
         return path
-    return os.path.join(f"hf://datasets/{text}" if shard_sets.is_hub_id(path) else text, data_dir)
+    return os.path.join(f"hf://datasets/{text}" if is_hub_id(path) else text, data_dir)
 
 
 def _split_names(split: Any) -> tuple[str, ...] | None:

@@ -12,10 +12,10 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from ..errors import ConflictError, DamagedError, TransferError, UsageError
-from ..shards.shard_set import HUB_ID
 from ..storage import retry
 from ..storage.hub_store import HubStore, Token
 from ..storage.local import LocalStore
+from ..storage.source import HUB_ID
 
 T = TypeVar("T")
 

@@ -15,7 +15,8 @@ from ..read.reader import ShardReader
 from ..shards import shard_set as shard_sets
 from ..shards.shard import DATA_FAULTS
 from ..storage.hub_store import Token
-from ..storage.local import local_folder
+from ..storage.local import PathLike, local_folder
+from ..storage.source import locate
 from . import commits
 from .branch import Branch, Commit, Upload
 from .remote_set import RemoteSet
@@ -56,7 +57,7 @@ class PublishReport:
 
 
 def publish(
-    folder: shard_sets.PathLike,
+    folder: PathLike,
     repo_id: str,
     private: bool = False,
     script_branch: bool = False,
@@ -76,7 +77,7 @@ def publish(
     branch = Branch(repo_id, revision, token)
     if script_branch and branch.name == SCRIPT_BRANCH:
         raise UsageError(f"The branch {SCRIPT_BRANCH} is for the loading script. Publish the shards to another.")
-    local = shard_sets.open_set(shard_sets.locate(local_folder(folder)))
+    local = shard_sets.open_set(locate(local_folder(folder)))
     splits = {name: split.manifest for name, split in local.filled.items() if split.manifest}
     if not splits:
         raise MissingError(f"{folder} has tars but no manifest. Run `pose-shards index {folder}` first.")

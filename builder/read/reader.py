@@ -13,8 +13,9 @@ import PIL.Image
 
 from ..errors import ConflictError, UsageError, abbreviate, one_of
 from ..format import schema as schemas
-from ..shards import shard_set as shard_sets
 from ..shards.shard import DATA_FAULTS, Shard
+from ..storage.local import PathLike
+from ..storage.source import Source, locate
 from . import contact_sheet, fetching, showing, subsets
 from .columns import Columns
 from .rows import Getter, Row, RowMaker
@@ -33,7 +34,7 @@ class ShardReader:
 
     def __init__(
         self,
-        source: shard_sets.PathLike | shard_sets.Source,
+        source: PathLike | Source,
         split: str = "train",
         rows: str = "view",
         columns: Columns = None,
@@ -52,7 +53,7 @@ class ShardReader:
         self._epoch = 0
         chosen = None if views is None else subsets.Views.of(views, seed)
         self._options = Options(str(split), rows, columns, decode, on_bad_files, chosen)
-        self._source = shard_sets.locate(source, revision, token, storage_options)
+        self._source = locate(source, revision, token, storage_options)
         self._spool = None if self._source.store.local else Spool()
         self._pinned: str | None = None
         self._pinned = self._selection.identity
@@ -193,7 +194,7 @@ class ShardReader:
             )
 
     def show(
-        self, poses: showing.Poses = None, keypoints: str | None = None, out: shard_sets.PathLike | None = None
+        self, poses: showing.Poses = None, keypoints: str | None = None, out: PathLike | None = None
     ) -> PIL.Image.Image:
         """A contact sheet of views by modalities, which a notebook shows inline. `out` also saves it.
 

@@ -15,6 +15,7 @@ import numpy as np
 from ..errors import NamingError, UsageError, abbreviate
 from ..shards import shard_set as shard_sets
 from ..shards.shard import Shard
+from ..storage.source import Source
 from . import fetching, subsets
 from .columns import Columns, outputs_of
 from .fetching import Request
@@ -35,7 +36,7 @@ class Options:
 class Selection:
     """The rows of a split that the filters keep. Each process makes its own, from the source and the options."""
 
-    def __init__(self, source: shard_sets.Source, options: Options) -> None:
+    def __init__(self, source: Source, options: Options) -> None:
         self.options, self.by_pose = options, options.rows == "pose"
         self.skipper = Skipper(options.on_bad_files)
         shard_set = shard_sets.open_set(source)

@@ -6,80 +6,15 @@ import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from ..errors import DecodeError, MissingError, ShardError, TransferError, UsageError, abbreviate, warn
 from ..format import manifest as manifests
-from ..format import shards_csv, tar
+from ..format import shards_csv
 from ..format.manifest import Entry, Manifest
 from ..naming.matching import natural
-from ..storage.local import LocalStore
+from ..storage.source import Source
 from ..storage.store import Store
 from .shard import Record, Shard, sha256_of
-
-PathLike = str | os.PathLike[str]
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_HUB_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/?(.*)")
-
-
-@dataclass(frozen=True)
-class Source:
-    """A place, with the commit pinned if it is on the Hub. `only` names the one tar that was asked for."""
-
-    store: Store
-    only: str | None = None
-
-    @property
-    def label(self) -> str:
-        return self.store.label(self.only or "")
-
-
-def is_hub_id(source: PathLike) -> bool:
-    named = isinstance(source, str) and HUB_ID.fullmatch(source) and not source.lower().endswith(tar.SUFFIXES)
-    return bool(named) and not os.path.lexists(source)
-
-
-def locate(
-    source: PathLike | Source,
-    revision: str | None = None,
-    token: str | bool | None = None,
-    storage_options: dict[str, Any] | None = None,
-) -> Source:
-    if isinstance(source, Source):
-        return source
-    text = f"hf://datasets/{source}" if is_hub_id(source) else os.fspath(source).removeprefix("file://")
-    if hub := _HUB_URL.fullmatch(text):
-        from ..storage.hub_store import HubStore, pin
-
-        folder, only = _split_tar(hub[3])
-        commit = pin(hub[1], revision or unquote(hub[2] or ""), token)
-        return Source(HubStore(hub[1], commit, folder and folder + "/", token), only)
-    if revision is not None:
-        raise UsageError(f"Only a Hub id has revisions, and {text} is none.")
-    if text.startswith(("http://", "https://")):
-        from ..storage.http import HttpStore
-
-        folder, only = _split_tar(text.partition("?")[0])
-        return Source(HttpStore(folder, urlsplit(text).query), only and unquote(only))
-    if "://" in text:
-        from ..storage.fsspec_store import FsspecStore
-
-        folder, only = _split_tar(text)
-        return Source(FsspecStore(folder, dict(storage_options or {})), only)
-    path = os.path.abspath(os.path.expanduser(text))
-    if not os.path.exists(path):
-        raise MissingError(f"{text} does not exist. A source is a folder of shards, one tar, a Hub id or a URL.")
-    if os.path.isdir(path):
-        return Source(LocalStore(path))
-    if os.path.basename(path) in (manifests.NAME, shards_csv.NAME):
-        return Source(LocalStore(os.path.dirname(path)))
-    return Source(LocalStore(os.path.dirname(path)), os.path.basename(path))
-
-
-def _split_tar(path: str) -> tuple[str, str | None]:
-    folder, _, name = path.rstrip("/").rpartition("/")
-    return (folder, name) if name.lower().endswith(tar.SUFFIXES) else (path.rstrip("/"), None)
 
 
 def folder_of(split: str) -> str:

@@ -53,15 +53,14 @@ class FsspecStore(Store):
     def open(self, name: str) -> File:
         return _FsspecFile(self, name)
 
-    def tars(self, folder: str) -> dict[str, str]:
-        def listed(filesystem: Any, path: str) -> list[dict[str, Any]]:
+    def tars(self, folder: str, deep: bool = False) -> dict[str, str]:
+        def listed(filesystem: Any, path: str) -> dict[str, dict[str, Any]]:
             filesystem.invalidate_cache(path)
-            return list(filesystem.ls(path, detail=True))
+            infos = filesystem.find(path, detail=True).values() if deep else filesystem.ls(path, detail=True)
+            return {info["name"].removeprefix(path).lstrip("/"): info for info in infos if info["type"] == "file"}
 
         try:
-            found = {
-                info["name"].rpartition("/")[2]: info for info in self.call(folder, listed) if info["type"] == "file"
-            }
+            found = self.call(folder, listed)
         except MissingError:
             return {}
         return {name: fsspec.utils.tokenize(found[name]) for name in tar_names(found)}

@@ -150,7 +150,7 @@ class HttpStore(Store):
     def read(self, name: str) -> bytes | None:
         return read_whole(self.open(name))
 
-    def tars(self, folder: str) -> dict[str, str]:
+    def tars(self, folder: str, deep: bool = False) -> dict[str, str]:
         """HTTP cannot list a folder, so the CSV has to."""
         data = self.read(folder + shards_csv.NAME)
         try:

@@ -54,18 +54,20 @@ class HubStore(Store):
     def open(self, name: str) -> HttpFile:
         return _HubFile(self, name)
 
-    def tars(self, folder: str) -> dict[str, str]:
+    def tars(self, folder: str, deep: bool = False) -> dict[str, str]:
         api, path = huggingface_hub.HfApi(token=self.token), (self.folder + folder).rstrip("/") or None
         try:
             entries = retry.hub_call(
                 f"Listing {self.label(folder)}",
-                lambda: list(api.list_repo_tree(self.repo_id, path, revision=self.commit, repo_type="dataset")),
+                lambda: list(
+                    api.list_repo_tree(self.repo_id, path, recursive=deep, revision=self.commit, repo_type="dataset")
+                ),
             )
         except hub_errors.EntryNotFoundError:
             return {}
         except hub_errors.HfHubHTTPError as error:
             raise TransferError(f"The Hub refuses to list {self.label(folder)}: {retry.first_line(error)}") from None
-        files = [entry.path.rpartition("/")[2] for entry in entries if hasattr(entry, "size")]
+        files = [entry.path[len(self.folder + folder) :] for entry in entries if hasattr(entry, "size")]
         return dict.fromkeys(tar_names(files), self.commit)
 
 

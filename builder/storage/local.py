@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import io
 import os
 import resource
@@ -92,8 +93,11 @@ class LocalStore(Store):
         except OSError as error:
             raise MissingError(f"{self.label(name)} cannot be opened: {error.strerror}.") from None
 
-    def tars(self, folder: str) -> dict[str, str]:
-        names = tar_names(os.listdir(self.label(folder))) if os.path.isdir(self.label(folder)) else []
+    def tars(self, folder: str, deep: bool = False) -> dict[str, str]:
+        pattern = "**/*" if deep else "*"
+        names = tar_names(
+            path.replace(os.sep, "/") for path in glob.iglob(pattern, root_dir=self.label(folder), recursive=deep)
+        )
         return {name: self.stamp(folder + name) for name in names if not os.path.isdir(self.label(folder + name))}
 
     def stamp(self, name: str) -> str:
@@ -191,3 +195,14 @@ def locked(path: str, wait: bool = True) -> Iterator[None]:
                         os.unlink(path)
                     fcntl.flock(file, fcntl.LOCK_UN)  # Forked children have the file open too.
             return
+
+
+def is_running(process: int) -> bool:
+    """Whether a process of this machine exists. Windows cannot be asked this way, but has no node-local locks."""
+    if os.name != "posix":
+        return False
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True

@@ -3,11 +3,14 @@
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import MissingError
 from ..format import tar
 from ..naming.layouts import is_junk
+
+if TYPE_CHECKING:
+    from .cache import Scratch, SetCache
 
 CHUNK = 1 << 20
 
@@ -47,6 +50,8 @@ class Store(ABC):
     """A folder. Stores hold no open resource, so they pickle."""
 
     local = False
+    cache: "SetCache | None" = None
+    scratch: "Scratch | None" = None
 
     @abstractmethod
     def label(self, name: str = "") -> str:
@@ -60,8 +65,8 @@ class Store(ABC):
     def open(self, name: str) -> File: ...
 
     @abstractmethod
-    def tars(self, folder: str) -> dict[str, str]:
-        """The tars directly in a folder ("" or "name/"), each with a stamp that changes when the tar does."""
+    def tars(self, folder: str, deep: bool = False) -> dict[str, str]:
+        """The tars in a folder ("" or "name/"), and if `deep` below it, each with a stamp that changes with the tar."""
 
     def stamp(self, name: str) -> str:
         folder, slash, base = name.rpartition("/")

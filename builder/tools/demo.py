@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..shards.shard_set import PathLike
+from ..storage.local import PathLike
 from ..write.appending import PackReport
 from ..write.writer import ShardWriter
 

@@ -7,9 +7,10 @@ from ..format import schema as schemas
 from ..format.field_table import aligned, field_table, size_text
 from ..format.manifest import VERSION
 from ..shards import shard_set as shard_sets
+from ..storage.source import Source
 
 
-def summary(source: shard_sets.Source) -> dict[str, Any]:
+def summary(source: Source) -> dict[str, Any]:
     shard_set = shard_sets.open_set(source)
     root = shard_set.splits["train"].manifest
     if root is None:

@@ -11,12 +11,13 @@ from ..read.rows import Skipper, readable
 from ..shards import shard_set as shard_sets
 from ..shards.shard import Shard
 from ..storage import local
-from ..storage.local import local_folder
+from ..storage.local import PathLike, local_folder
+from ..storage.source import Source, locate
 
 
 def unpack(
-    source: shard_sets.PathLike | shard_sets.Source,
-    dest: shard_sets.PathLike,
+    source: PathLike | Source,
+    dest: PathLike,
     poses: Collection[int | str] | None = None,
     split: str | None = None,
     replace: bool = False,
@@ -26,7 +27,7 @@ def unpack(
     Without `split`, each split but `train` goes to a folder of its name. A file that is there already must be the
     same, unless `replace`.
     """
-    shard_set, root = shard_sets.open_set(shard_sets.locate(source)), local_folder(dest)
+    shard_set, root = shard_sets.open_set(locate(source)), local_folder(dest)
     splits = (
         {"": shard_set.split(split)}
         if split

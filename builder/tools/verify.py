@@ -13,6 +13,8 @@ from ..read import fetching
 from ..read.rows import RowMaker
 from ..shards import shard_set as shard_sets
 from ..shards.shard import DATA_FAULTS, Shard, sha256_of
+from ..storage.local import PathLike
+from ..storage.source import Source, locate
 from ..storage.store import Store
 from ..storage.workers import Runner
 
@@ -52,7 +54,7 @@ class Report:
 
 
 def verify(
-    source: shard_sets.PathLike | shard_sets.Source,
+    source: PathLike | Source,
     *,
     decode: bool = False,
     workers: int | None = None,
@@ -66,7 +68,7 @@ def verify(
 
     `decode=True` also decodes every member, which finds files that were broken before they were packed.
     """
-    located, report = shard_sets.locate(source, revision, token, storage_options), Report()
+    located, report = locate(source, revision, token, storage_options), Report()
     store = located.store
     try:
         with warnings.catch_warnings():

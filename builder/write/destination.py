@@ -17,7 +17,7 @@ from ..format.manifest import Entry, Manifest
 from ..shards import shard_set as shard_sets
 from ..shards.shard import Shard
 from ..storage import local
-from ..storage.local import LocalStore, local_folder
+from ..storage.local import LocalStore, PathLike, local_folder
 from .staging import staged_paths
 
 _STAGING = ".staging"
@@ -27,7 +27,7 @@ def is_split_name(name: str) -> bool:
     return re.fullmatch(r"\w+", name, re.ASCII) is not None and name.lower() not in ("all", "index", "data")
 
 
-def root_of(path: shard_sets.PathLike) -> str:
+def root_of(path: PathLike) -> str:
     """The folder of the root split: `path`, or its data/ if the shards lie there."""
     folder = local_folder(path)
     for root in (folder, os.path.join(folder, "data")):
@@ -40,7 +40,7 @@ def root_of(path: shard_sets.PathLike) -> str:
 class Destination:
     """One split of a local set. Making one changes nothing; as a context manager, it can be written to."""
 
-    def __init__(self, path: shard_sets.PathLike, split: str = "train") -> None:
+    def __init__(self, path: PathLike, split: str = "train") -> None:
         if not is_split_name(split):
             raise UsageError(f"{split!r} cannot name a split. Use letters, digits and _, and not all, index or data.")
         self.root, self.split = root_of(path), split

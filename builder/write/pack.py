@@ -13,7 +13,8 @@ from ..read.rows import Skipper, readable
 from ..shards import shard_set as shard_sets
 from ..shards.shard import Shard
 from ..storage import local
-from ..storage.local import LocalStore
+from ..storage.local import LocalStore, PathLike
+from ..storage.source import is_hub_id, locate
 from ..storage.workers import Runner
 from . import appending, numbering
 from .appending import PackReport, Settings
@@ -22,8 +23,8 @@ from .poses import PosesOfShards
 
 
 def pack(
-    src: shard_sets.PathLike,
-    dest: shard_sets.PathLike,
+    src: PathLike,
+    dest: PathLike,
     poses_per_shard: int | None = None,
     layout: str | None = None,
     modalities: Collection[str] | None = None,
@@ -71,20 +72,16 @@ def pack(
     return report
 
 
-def _is_shard_set(src: shard_sets.PathLike) -> bool:
+def _is_shard_set(src: PathLike) -> bool:
     path = os.path.expanduser(src)
     if not os.path.isdir(path):
-        return (
-            os.path.isfile(path)
-            or "://" in path
-            or (shard_sets.is_hub_id(src) and not os.path.isdir(os.path.dirname(path)))
-        )
+        return os.path.isfile(path) or "://" in path or (is_hub_id(src) and not os.path.isdir(os.path.dirname(path)))
     _, manifest, tars = shard_sets.find_root(LocalStore(path))
     return bool(manifest or tars) and not any(map(layouts.POSE_FOLDER.fullmatch, os.listdir(path)))
 
 
 def _find(
-    src: shard_sets.PathLike,
+    src: PathLike,
     destination: Destination,
     modalities: Collection[str] | None,
     pattern: Mapping[str, str] | None,
@@ -110,11 +107,9 @@ def _find(
     return findings
 
 
-def _source_splits(
-    src: shard_sets.PathLike, destination: Destination
-) -> dict[str, tuple[list[Shard], manifests.Manifest]]:
+def _source_splits(src: PathLike, destination: Destination) -> dict[str, tuple[list[Shard], manifests.Manifest]]:
     """The shards of a source set, by the split that they go to."""
-    source = shard_sets.locate(src)
+    source = locate(src)
     shard_set = shard_sets.open_set(source)
     splits = shard_set.filled
     if source.store.local and source.store.label(shard_set.splits["train"].folder).rstrip("/") == destination.root:
@@ -128,7 +123,7 @@ def _source_splits(
 
 
 def _repack(
-    src: shard_sets.PathLike,
+    src: PathLike,
     first: Destination,
     poses_per_shard: int | None,
     layout: str | None,
@@ -163,8 +158,8 @@ def _settings_like(stored: manifests.Manifest) -> Settings:
 
 
 def preview(
-    src: shard_sets.PathLike,
-    dest: shard_sets.PathLike,
+    src: PathLike,
+    dest: PathLike,
     poses_per_shard: int | None = None,
     layout: str | None = None,
     modalities: Collection[str] | None = None,

@@ -12,7 +12,7 @@ from ..naming.matching import natural
 from ..shards import shard_set as shard_sets
 from ..shards.shard import DATA_FAULTS, Record, Shard
 from ..storage import local
-from ..storage.local import LocalStore
+from ..storage.local import LocalStore, PathLike
 from ..storage.workers import Runner
 from .destination import Destination, is_split_name, root_of
 from .staging import staged_paths
@@ -21,7 +21,7 @@ _FORCE = "If the tars are right as they are, accept them with `pose-shards index
 
 
 def index(
-    folder: shard_sets.PathLike,
+    folder: PathLike,
     force: bool = False,
     *,
     workers: int | None = None,

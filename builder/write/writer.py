@@ -11,8 +11,8 @@ from typing import Any
 from ..errors import ConflictError, DamagedError, MissingError, NamingError, UsageError, warn
 from ..format.manifest import Manifest
 from ..naming import layouts
-from ..shards import shard_set as shard_sets
 from ..storage import local
+from ..storage.local import PathLike
 from ..storage.workers import Runner
 from . import appending, staging
 from .destination import Destination
@@ -28,7 +28,7 @@ class ShardWriter:
 
     def __init__(
         self,
-        dest: shard_sets.PathLike,
+        dest: PathLike,
         poses_per_shard: int | None = None,
         layout: str | None = None,
         split: str = "train",
