@@ -4,10 +4,9 @@ import contextlib
 import io
 import os
 import pickle
-import struct
 import tarfile
 import zipfile
-import zlib
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +14,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from PIL import Image
 
 import pose_shards as ps
-from pose_shards_builder.codecs import images, npy, npz, pickles
+from pose_shards_builder.codecs import npy, npz, pickles, registry
 from pose_shards_builder.format import index, tar
 
 import renders
 from checks import assert_same, every_route, exact, python, read
+from test_images import png_file
 
 DTYPES = arrays.scalar_dtypes() | arrays.unicode_string_dtypes() | arrays.byte_string_dtypes() | arrays.array_dtypes()
 ARRAYS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, min_side=0, max_side=3)).flatmap(
@@ -78,6 +77,27 @@ def test_no_changed_bit_of_an_npz_gives_other_values(compressed):
     assert refused > len(data) / 2
 
 
+def test_a_refused_pickle_does_not_hide_the_other_arrays_of_an_npz():
+    data, codec = renders.npz(v=np.eye(2), odd=np.array(Fraction(1, 2), object), d={"a": 1}), registry.codec_for("npz")
+    with pytest.warns(ps.ShardWarning, match="'odd' of an npz.*names fractions.Fraction"):
+        found = codec.decode(data)
+    assert np.load(io.BytesIO(found.pop("odd")), allow_pickle=True).item() == Fraction(1, 2)
+    assert_same(found, {"v": np.eye(2), "d": {"a": 1}})
+    assert_same([codec.pick(data, path) for path in ("v", "d.a", "none")], [np.eye(2), 1, None])
+    assert {(("v",), "float64", (2, 2)), (("odd",), "bytes", ())} <= set(codec.describe(data))
+    for refused in (lambda: codec.pick(data, "odd"), lambda: codec.decode(renders.npz(odd=[Fraction(1, 2)]))):
+        with pytest.raises(ps.DecodeError, match="names fractions"):
+            refused()
+
+
+def test_pickles_and_pfm_stay_bytes_unless_a_decoder_is_named():
+    value, depth = [{"pose": np.ones(3, "f4")}], np.array([[1.5], [2.5]], "f4")
+    files = {"pyd": pickle.dumps(value), "pfm": b"Pf\n1 2\n-1.0\n" + depth[::-1].astype("<f4").tobytes()}
+    assert {name: codec.decode(files[name]) for name, codec in registry.codecs_for(files).items()} == files
+    codecs = registry.codecs_for(files, {"pyd": "pickle", "pfm": "image"})
+    assert_same([codecs[name].decode(data) for name, data in files.items()], [value, depth])
+
+
 @given(VALUES, st.integers(2, 5))
 def test_pickles_equal_those_of_python(value, protocol):
     data = pickle.dumps(value, protocol)
@@ -101,56 +121,6 @@ def test_no_changed_bit_of_a_pickle_escapes_as_another_error():
         except ps.ShardError as error:
             outcomes.add(type(error))
     assert {dict, ps.DecodeError} <= outcomes
-
-
-@given(
-    st.sampled_from(["1", "L", "LA", "P", "RGB", "RGBA", "I;16"]),
-    st.integers(1, 20),
-    st.integers(1, 20),
-    st.randoms(use_true_random=False),
-    st.booleans(),
-)
-def test_png_equals_pillow(mode, width, height, random, transparent):
-    image, file = Image.frombytes(mode, (width, height), random.randbytes(4 * width * height)), io.BytesIO()
-    options = (
-        {"transparency": (0, 0, 0) if mode == "RGB" else 0} if transparent and mode in ("L", "P", "RGB", "I;16") else {}
-    )
-    if mode == "P":
-        image.putpalette(random.randbytes(3 * random.choice([2, 16, 256])))
-    image.save(file, "PNG", compress_level=random.randrange(10), **options)
-    found, wanted = images.decode(file.getvalue()), np.asarray(Image.open(file))
-    assert_same(found, wanted)
-    assert found.flags.writeable
-    assert images.describe(file.getvalue()) == (str(wanted.dtype), wanted.shape)
-
-
-def png_of(width, height, depth, colour, pixels, interlace=0):
-    chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, interlace),
-        b"IDAT": zlib.compress(pixels),
-        b"IEND": b"",
-    }
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-        for kind, body in chunks.items()
-    )
-
-
-def test_an_interlaced_png_equals_pillow():
-    data = png_of(2, 2, 8, 0, b"\0\1\0\2\0\3\4", interlace=1)
-    assert_same(images.decode(data), np.array([[1, 2], [3, 4]], np.uint8))
-
-
-def test_16_bit_colour_is_not_flattened_in_silence():
-    with pytest.warns(ps.ShardWarning, match="upper 8 bits"):
-        images.decode(png_of(1, 1, 16, 2, b"\0\1\2\3\4\5\6"))
-
-
-@pytest.mark.parametrize("kind", ["JPEG", "TIFF", "WEBP", "BMP"])
-def test_other_image_formats_equal_pillow(kind):
-    Image.fromarray(renders.view(0, 0)["rgb"]).save(file := io.BytesIO(), kind)
-    assert_same(images.decode(file.getvalue()), np.asarray(Image.open(file)))
-    assert images.describe(file.getvalue()) == ("uint8", (8, 6, 3))
 
 
 @given(
@@ -215,7 +185,7 @@ def test_bombs_are_refused_under_a_cap_on_memory():
         "0.npz": Path("zeros.npz").read_bytes(),
         "1.npy": header,
         "2.npy": nested,
-        "3.png": png_of(60_000, 60_000, 8, 2, b"\0"),
+        "3.png": png_file(60_000, 60_000, 8, 2, b"\0"),
     }
     renders.tar("bombs.tar", bombs)
     with open("huge.tar", "wb") as file:

@@ -1,16 +1,16 @@
 """From a renderer's values to the bytes of a file, for each codec. What would read back changed is refused."""
 
+import contextlib
 import io
 import json
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import PIL.Image
 
 from ..errors import warn
-from . import images, npy, npz
+from . import exr, images, netpbm, npy, npz, png, tiff
 
 JPEG_QUALITY = 95
 _OPTIONS: dict[str, dict[str, Any]] = {"JPEG": {"quality": JPEG_QUALITY}, "WEBP": {"lossless": True, "exact": True}}
@@ -23,39 +23,43 @@ def described(value: Any) -> str:
 
 
 def to_image(value: Any, kind: str) -> bytes:
-    remedy = "Convert it yourself, or store it as npy"
-    pixels = np.asarray(value) if isinstance(value, PIL.Image.Image) else _array(value)
-    if pixels.ndim not in (2, 3) or (pixels.dtype.kind == "f" and kind != "TIFF"):
-        raise ValueError(f"{kind} has no such pixels. {remedy}")
     if getattr(value, "n_frames", 1) > 1:
         raise ValueError("it has several frames. Pass its path or its bytes")
+    pixels = np.asarray(value) if isinstance(value, PIL.Image.Image) else _array(value)
+    pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+    problem = f"{kind} has no such pixels"
+    for data in _encodings(value, pixels, kind) if pixels.ndim > 1 and pixels.size else ():
+        back = images.decode(data)
+        if (back.dtype, back.shape) == (pixels.dtype, pixels.shape):
+            if kind == "JPEG":
+                warn(
+                    f"JPEG is lossy: images are stored at quality {JPEG_QUALITY}. "
+                    "Name the files .png to keep every pixel."
+                )
+            if kind == "JPEG" or np.array_equal(back, pixels, equal_nan=True):
+                return data
+        problem = f"it would read back changed, as {described(back)}"
+    raise ValueError(f"{problem}. Convert it yourself, or store it as npy")
+
+
+def _encodings(value: Any, pixels: np.ndarray, kind: str) -> Iterator[bytes]:
+    """Files that may hold these pixels. Pillow's comes first, so that a pose that is added again has the same bytes."""
     file = io.BytesIO()
-    try:
-        image = value if isinstance(value, PIL.Image.Image) else PIL.Image.fromarray(pixels)
-        # Pillow would clip these to 16 bits.
-        if image.mode == "I" and kind != "TIFF":
-            raise TypeError
-        image.save(file, kind, **_OPTIONS.get(kind, {}))
-    except (TypeError, OSError):
-        raise ValueError(f"{kind} has no such pixels. {remedy}") from None
-    back = images.decode(file.getvalue())
-    if (back.dtype, back.shape) != (pixels.dtype, pixels.shape) or (
-        kind != "JPEG" and not np.array_equal(back, pixels, equal_nan=True)
-    ):
-        raise ValueError(f"it would read back changed, as {described(back)}. {remedy}")
-    if kind == "JPEG":
-        warn(f"JPEG is lossy: images are stored at quality {JPEG_QUALITY}. Name the files .png to keep every pixel.")
-    return file.getvalue()
+    with contextlib.suppress(TypeError, OSError, ValueError):
+        image = value if isinstance(value, PIL.Image.Image) else PIL.Image.fromarray(_array(value))
+        if kind == "TIFF" or image.mode not in ("I", "F"):
+            image.save(file, kind, **_OPTIONS.get(kind, {}))
+            yield file.getvalue()
+    if kind == "TIFF" and pixels.dtype.kind in "biufc":
+        yield tiff.encode(pixels)
+    elif pixels.dtype == np.uint16 and kind == "PNG" and pixels.shape[2:] in ((2,), (3,), (4,)):
+        yield png.encode_16_bits(pixels)
+    elif pixels.dtype == np.uint16 and kind == "PPM" and pixels.shape[2:] in ((), (3,)):
+        yield netpbm.encode_16_bits(pixels)
 
 
 def to_exr(value: Any) -> bytes:
-    exr, pixels = images.openexr(), np.ascontiguousarray(_array(value))
-    channel = {(): "Z", (3,): "RGB", (4,): "RGBA"}.get(pixels.shape[2:])
-    if pixels.ndim < 2 or channel is None or pixels.dtype not in (np.float16, np.float32, np.uint32):
-        raise ValueError("EXR takes float16, float32 or uint32, with 1, 3 or 4 channels. Store it as npy")
-    with tempfile.NamedTemporaryFile(suffix=".exr") as file:
-        exr.File({"compression": exr.ZIP_COMPRESSION, "type": exr.scanlineimage}, {channel: pixels}).write(file.name)
-        return file.read()
+    return exr.encode(_array(value))
 
 
 def _array(value: Any) -> np.ndarray:

@@ -1,6 +1,6 @@
 """What the schema says of a file: the path, dtype and shape of each value in it."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,14 @@ def of_npz(data: bytes) -> Fields:
     if known := _known_npz.get(layout):
         return known
     fields: list[Field] = [((), "dict", ())]
-    for key, body in npz.bodies(data).items():
-        fields += _describe_npy(body, (key,)) if body[:6] == npy.MAGIC else [((key,), "bytes", ())]
+    files = npz.bodies(data)
+    pickled = {key for key, body in files.items() if body[:6] == npy.MAGIC and npy.header(body).dtype.hasobject}
+    values = npz.decoded(files)[0] if pickled else {}
+    for key, body in files.items():
+        if key in pickled:
+            fields += [((key,), PICKLE, ()), *_describe_value(values[key], (key,), {})]
+        else:
+            fields += _describe_npy(body, (key,)) if body[:6] == npy.MAGIC else [((key,), "bytes", ())]
     if layout is not None:
         if len(_known_npz) > 256:
             _known_npz.clear()
@@ -75,10 +81,22 @@ def pick(value: Any, path: str) -> Any:
     """The value at a dotted path of keys, or None. A key may hold dots itself, and the longest one wins."""
     if not path:
         return value
-    if isinstance(value, dict):
-        key = path
-        while key:
-            if key in value:
-                return pick(value[key], path[len(key) + 1 :])
-            key = key.rpartition(".")[0]
-    return None
+    key = _first_key(value, path) if isinstance(value, dict) else ""
+    return pick(value[key], path[len(key) + 1 :]) if key else None
+
+
+def pick_npz(data: bytes, path: str) -> Any:
+    """Decodes one key alone, so a pickle that is refused raises only for those who ask for it."""
+    if not path:
+        return npz.loads(data)
+    if (found := npz.load_key(data, path)) is not None:
+        return found
+    files = npz.bodies(data)
+    key = _first_key(files, path)
+    return pick(npz.value_of(files[key]), path[len(key) + 1 :]) if key else None
+
+
+def _first_key(keys: Container[str], path: str) -> str:
+    while path and path not in keys:
+        path = path.rpartition(".")[0]
+    return path

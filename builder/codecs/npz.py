@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import limits
-from ..errors import DecodeError
+from ..errors import DecodeError, warn
 from . import npy
 
 _END = struct.Struct("<4s6xHIIH")
@@ -35,11 +35,31 @@ def loads(data: bytes) -> dict[str, Any]:
     layout = _layouts.get(len(data))
     if layout is not None and layout.fits(data):
         return layout.values(data)
-    return {key: npy.loads(body) if body[:6] == npy.MAGIC else bytes(body) for key, body in bodies(data).items()}
+    values, refusals = decoded(bodies(data))
+    for key, error in refusals.items():
+        warn(f"The key {key!r} of an npz is left as the bytes of its npy file: {error}.")
+    return values
+
+
+def decoded(files: Mapping[str, npy.Buffer]) -> tuple[dict[str, Any], dict[str, DecodeError]]:
+    """Each key's value, and why some stay bytes. A pickle that is refused does not hide the other arrays."""
+    values, refusals = dict[str, Any](), dict[str, DecodeError]()
+    for key, body in files.items():
+        try:
+            values[key] = value_of(body)
+        except DecodeError as error:
+            if not npy.header(body).dtype.hasobject or len(refusals) == len(files) - 1:
+                raise
+            values[key], refusals[key] = bytes(body), error
+    return values, refusals
+
+
+def value_of(body: npy.Buffer) -> Any:
+    return npy.loads(body) if body[:6] == npy.MAGIC else bytes(body)
 
 
 def load_key(data: bytes, key: str) -> Any:
-    """One array of a file whose layout is known, without making the others. None if that takes `loads`."""
+    """One array of a file whose layout is known, without making the others. Otherwise None."""
     layout = _layouts.get(len(data))
     return layout.value(data, key) if layout is not None and layout.fits(data) else None
 

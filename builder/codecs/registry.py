@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..errors import DecodeError, LimitError, MissingError, ShardError, UsageError, one_of
-from . import encoders, fields, images, npy, npz, pickles
+from . import encoders, exr, fields, images, npy, npz, pickles
 from .fields import Fields
 
 Decoders = Mapping[str, str | Callable[[bytes], Any]]  # By extension: a codec's name, or a function of the bytes.
@@ -25,7 +25,7 @@ class Codec:
     encoder: Callable[[Any], bytes] = _bytes_only
     feature: Feature = "member"  # In `datasets`. A "member" keeps the file's bytes, and decodes them on access.
     describer: Callable[[bytes], Fields] | None = None  # Faster than decoding, where headers are enough.
-    picker: Callable[[bytes, str], Any] | None = None  # Faster than decoding everything, or gives None.
+    picker: Callable[[bytes, str], Any] | None = None  # Decodes only what a path leads to.
     holds_text: bool = False  # A `str` is the file's content, and not its path.
 
     def encode(self, name: str, value: Any) -> bytes:
@@ -46,8 +46,7 @@ class Codec:
 
     def pick(self, data: bytes, path: str) -> Any:
         """The value at a dotted path inside a file, or None."""
-        found = self.picker(data, path) if self.picker else None
-        return fields.pick(self.decode(data), path) if found is None else found
+        return self.picker(data, path) if self.picker else fields.pick(self.decode(data), path)
 
 
 def _from_text(parse: Callable[[str], Any], what: str, encoding: str, data: bytes) -> Any:
@@ -70,10 +69,6 @@ def _text(
     return Codec(name, decode, encoder, feature, holds_text=True)
 
 
-def _image_fields(data: bytes) -> Fields:
-    return (((), *images.describe(data)),)
-
-
 def _exr_fields(data: bytes) -> Fields:
     return (((), "exr", ()),)  # The same with and without OpenEXR, so that the manifest is too.
 
@@ -82,12 +77,12 @@ BYTES = Codec("bytes", bytes, feature="binary")
 _BY_EXTENSION: dict[str, Codec] = {
     **{
         extension: Codec(
-            "image", images.decode, functools.partial(encoders.to_image, kind=kind), "image", _image_fields
+            "image", images.decode, functools.partial(encoders.to_image, kind=kind), "image", images.fields_of
         )
         for extension, kind in images.FORMATS.items()
     },
-    "exr": Codec("exr", images.decode_exr, encoders.to_exr, describer=_exr_fields),
-    "npz": Codec("npz", npz.loads, encoders.to_npz, describer=fields.of_npz, picker=npz.load_key),
+    "exr": Codec("exr", exr.decode, encoders.to_exr, describer=_exr_fields),
+    "npz": Codec("npz", npz.loads, encoders.to_npz, describer=fields.of_npz, picker=fields.pick_npz),
     "npy": Codec("npy", npy.loads, encoders.to_npy, describer=fields.of_npy, holds_text=True),
     "json": _text("json", json.loads, "JSON in UTF-8", encoders.to_json, "member"),
     "txt": _text("txt", str, "UTF-8 text", encoders.to_txt, "string"),
@@ -95,6 +90,17 @@ _BY_EXTENSION: dict[str, Codec] = {
 }
 BY_NAME = {codec.name: codec for codec in (*_BY_EXTENSION.values(), BYTES, Codec("pickle", pickles.loads))}
 FUNCTION = "function"  # The name of a codec that the user brought.
+_DECODING = 2  # Goes up whenever some file decodes to other values than before.
+_LIBRARIES = ("imagecodecs", "kornia-rs", "OpenEXR", "pillow", "tifffile")
+
+
+@functools.cache
+def decoder_version() -> str:
+    """Changes with our decoding and with the libraries behind it, so that a cache of pixels can tell."""
+    import importlib.metadata
+
+    found = (each for name in _LIBRARIES for each in list(importlib.metadata.distributions(name=name))[:1])
+    return ",".join([str(_DECODING), *(f"{each.name}-{each.version}" for each in found)])
 
 
 def codec_for(extension: str) -> Codec:

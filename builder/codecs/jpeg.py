@@ -1,0 +1,82 @@
+"""JPEG files, with their pixels as stored: the EXIF orientation is never applied."""
+
+import struct
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import PIL.Image
+
+from . import kornia, pillow
+from .pillow import MOST_FAST_PIXELS, ORIENTATION, Description
+
+START = b"\xff\xd8\xff"
+_END = b"\xff\xd9"
+_APP0, _APP1, _SCAN = 0xE0, 0xE1, 0xDA
+_EXIF = b"Exif\0\0"
+_ONLY_UPRIGHT = _EXIF + struct.pack(">2sHIHHHIH6x", b"MM", 42, 8, 1, ORIENTATION, 3, 1, 1)
+
+
+def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each segment before the pixels."""
+    at = 2
+    while at + 10 < len(data) and data[at] == 0xFF and data[at + 1] not in (_SCAN, 0xFF):
+        end = at + 2 + (data[at + 2] << 8 | data[at + 3])
+        yield data[at + 1], at, end
+        at = end
+
+
+def _usual_frame(data: bytes) -> tuple[int, int, int] | None:
+    """Height, width and channels of a file that has 8 bits, is baseline or progressive, and ends as it should."""
+    if data[-2:] == _END:
+        for marker, at, _ in _segments(data):
+            if 0xC0 <= marker <= 0xC2 and data[at + 4] == 8:
+                return struct.unpack_from(">HHB", data, at + 5)
+    return None
+
+
+def decode(data: bytes) -> np.ndarray:
+    height, width, channels = _usual_frame(data) or (0, 0, 0)
+    if channels in (1, 3) and 0 < width * height <= MOST_FAST_PIXELS:
+        pixels = kornia.decode("decode_image_jpegturbo", data, "rgb" if channels == 3 else "mono")
+        if pixels is not None:
+            return pixels if channels == 3 else pixels[:, :, 0]
+    return pillow.decode(data)
+
+
+def describe(data: bytes) -> Description:
+    frame = _usual_frame(data)
+    return ("uint8", pillow.shape_of(*frame)) if frame else pillow.describe(data)
+
+
+def is_rotated(data: bytes) -> bool:
+    return any(marker == _APP1 for marker, _, _ in _segments(data)) and pillow.is_rotated(data)
+
+
+def marked_upright(data: bytes) -> bytes:
+    """The same compressed pixels, with the EXIF orientation 1."""
+    start = end = 2
+    exif = _ONLY_UPRIGHT
+    for marker, at, after in _segments(data):
+        if marker == _APP0 and at == 2:
+            start = end = after
+        elif marker == _APP1 and data.startswith(_EXIF, at + 4):
+            start, end, exif = at, after, _upright(data[at + 4 : after])
+            break
+    return b"".join((data[:start], struct.pack(">BBH", 0xFF, _APP1, len(exif) + 2), exif, data[end:]))
+
+
+def _upright(block: bytes) -> bytes:
+    """Cameras write EXIF blocks that Pillow cannot write back. The orientation matters more than their other tags."""
+    exif = PIL.Image.Exif()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            exif.load(block)
+            if exif.get(ORIENTATION) == 1:
+                return block
+            exif[ORIENTATION] = 1
+            block = exif.tobytes()
+    except Exception:
+        return _ONLY_UPRIGHT
+    return block if len(block) < 0xFFFE else _ONLY_UPRIGHT

@@ -1,0 +1,78 @@
+"""Pillow, for the images whose values it leaves as they are."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+
+import numpy as np
+import PIL.Image
+import PIL.ImageMode
+import PIL.ImageSequence
+
+from .. import limits
+from ..errors import DecodeError, LimitError, ShardError
+
+Description = tuple[str, tuple[int, ...]]  # A dtype and a shape.
+
+MOST_FAST_PIXELS = 1 << 26  # Above this, Pillow and its guard against decompression bombs take over.
+ORIENTATION = 274  # The tag, in EXIF and in TIFF.
+# Pillow goes by content, and for some formats (EPS) it would start another program.
+_ALLOWED = ("JPEG", "TIFF", "PNG", "BMP", "GIF", "WEBP", "TGA")
+
+
+@contextlib.contextmanager
+def opened(data: bytes) -> Iterator[PIL.Image.Image]:
+    try:
+        yield PIL.Image.open(io.BytesIO(data), formats=_ALLOWED)
+    except ShardError:
+        raise
+    except PIL.Image.DecompressionBombError as error:
+        raise LimitError(str(error).rstrip(".")) from None
+    except PIL.UnidentifiedImageError:
+        raise DecodeError("it does not start as an image does") from None
+    except Exception as error:  # Pillow's plugins raise many kinds, SyntaxError among them.
+        raise DecodeError(f"it is not a whole image ({error})") from None
+
+
+def frame_count(image: PIL.Image.Image) -> int:
+    """The further pictures in a camera's JPEG (MPO) are previews and gain maps, not frames."""
+    return 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+
+
+def decode(data: bytes) -> np.ndarray:
+    check(data)
+    with opened(data) as image:
+        if frame_count(image) == 1:
+            return np.array(image)
+        limits.check_inflated(4 * image.width * image.height * frame_count(image))
+        frames = [frame.copy() for frame in PIL.ImageSequence.Iterator(image)]
+        # The frames of a GIF can each have a palette, so Pillow gives colours from the second on.
+        return np.stack([np.asarray(frame.convert(frames[-1].mode)) for frame in frames])
+
+
+def check(data: bytes) -> None:
+    with opened(data) as image:
+        image.verify()
+
+
+def describe(data: bytes) -> Description:
+    check(data)
+    with opened(data) as image:
+        if frame_count(image) > 1:
+            return description_of(decode(data))
+        info, (width, height) = PIL.ImageMode.getmode(image.mode), image.size
+    return str(np.dtype(info.typestr)), shape_of(height, width, len(info.bands))
+
+
+def is_rotated(data: bytes) -> bool:
+    with contextlib.suppress(DecodeError, LimitError), opened(data) as image:
+        return image.getexif().get(ORIENTATION) in range(2, 9)
+    return False
+
+
+def shape_of(height: int, width: int, channels: int) -> tuple[int, ...]:
+    return (height, width, channels) if channels > 1 else (height, width)
+
+
+def description_of(pixels: np.ndarray) -> Description:
+    return str(pixels.dtype), pixels.shape
