@@ -1,11 +1,14 @@
 """Renders as people really name them."""
 
 import os
+import re
+import shlex
 
 import numpy as np
 import pytest
 
 import pose_shards as ps
+from pose_shards_builder.naming import discover_poses, gaps, layouts
 
 import renders
 from checks import assert_same, command, keys, python, quietly, read
@@ -131,7 +134,9 @@ def test_a_pattern_covers_the_rest(name, layout):
     [
         ({"rgb": "{pose}/{view}.jpg"}, "No file in .* fits rgb"),
         ({"rgb": "{pose}/{camera}.png"}, "It may have"),
-        ({"rgb": "{pose}/0.png"}, "needs both"),
+        ({"rgb": "a/{view}.png"}, "needs both"),
+        ({"rgb": "{pose}/{view}_{view+1}.png"}, "one offset"),
+        ({"._x": "{pose}/{view}.png"}, "cannot be called"),
         ({"a": "{pose}/{view}.png", "b": "{pose}/{view}.PNG"}, "equally"),
         ({"key": "{pose}/{view}.png"}, "cannot be called"),
     ],
@@ -286,3 +291,175 @@ def test_shards_among_named_poses_are_no_pose():
     with pytest.warns(ps.ShardWarning, match="Left out 5 files"):
         ps.pack("renders", "other")
     assert [row["name"] for row in read("other")] == ["Wolf_cub"]
+
+
+def named(folder, *names):
+    """Each file holds its own name."""
+    renders.write(folder, {name: name.encode() for name in names})
+
+
+def pairs(first="rgb", second="depth"):
+    return [(row[first], row[second]) for row in read("shards", decode=False)]
+
+
+@pytest.mark.parametrize(
+    ("rgb", "depth"),
+    [
+        ("cam0_f7 cam1_f7", "cam1_f0 cam1_f1"),
+        ("cam0_f0 cam0_f1", "cam1_f0 cam1_f1"),
+        ("cam0_f0 cam0_f1", "cam1_d1"),
+        ("cam0_f1", "f0_cam1"),
+        ("0_7 1_7", "1_0 1_1"),
+        ("rgb_0_1 rgb_1_1", "depth_1_0 depth_1_1"),
+        ("color_4_0 color_4_1", "depth_5_0 depth_5_1"),
+        ("t_0.1 t_0.5", "d_0.01 d_0.05"),
+        ("az_-30 az_-60", "d_30 d_60"),
+        ("1 2 3", "0 1 2"),
+    ],
+)
+def test_files_whose_numbers_contradict_each_other_are_refused(rgb, depth):
+    named("renders/pose_0", *(f"rgb/{n}.txt" for n in rgb.split()), *(f"depth/{n}.txt" for n in depth.split()))
+    with pytest.raises(ps.NamingError, match=r"cannot tell which views|counts from 1"):
+        ps.pack("renders", "shards")
+
+
+@pytest.mark.parametrize("pattern", [None, {"rgb": "{pose}/rgb/t_{view}.txt", "depth": "{pose}/depth/t_{view}.txt"}])
+def test_decimals_keep_their_zeros(pattern):
+    named("renders/pose_0", "rgb/t_0.1.txt", "rgb/t_0.5.txt", "depth/t_0.1.txt", "depth/t_0.05.txt")
+    with pytest.warns(ps.ShardWarning, match="1 of 3 views have no depth"):
+        ps.pack("renders", "shards", pattern=pattern)
+    assert set(pairs()) == {
+        (b"rgb/t_0.1.txt", b"depth/t_0.1.txt"),
+        (b"rgb/t_0.5.txt", None),
+        (None, b"depth/t_0.05.txt"),
+    }
+
+
+@pytest.mark.parametrize("views", [["0", "1"], ["view_00", "view_01"], ["3"]])
+@pytest.mark.parametrize("shared", ["sparse/0/cameras.txt", "sparse/run1/cameras.txt"])
+def test_a_numbered_subfolder_does_not_make_a_shared_file_one_views(views, shared):
+    named("renders/pose_0", shared, *(f"rgb/{view}.txt" for view in views))
+    ps.pack("renders", "shards")
+    assert [row["sparse"] for row in read("shards")] == [shared] * len(views)
+
+
+@pytest.mark.parametrize("rgb", ["rgb/cam{}/color.txt", "rgb/cam{}.txt"])
+def test_a_subfolder_that_names_a_view_is_that_views(rgb):
+    named("renders/pose_0", rgb.format(0), rgb.format(1), "depth/cam1/d.txt")
+    with quietly():
+        ps.pack("renders", "shards")
+    assert [row["depth"] for row in read("shards")] == [None, "depth/cam1/d.txt"]
+
+
+@pytest.mark.parametrize("group", ["view", "frame"])
+def test_a_template_states_an_offset_and_without_one_the_shift_is_refused(group):
+    named("renders/scan1", *(f"rect_{n + 1:03d}.txt" for n in range(3)), *(f"depth_{n}.txt" for n in range(3)))
+
+    def pack(offset):
+        pattern = {"rgb": f"{{pose}}/rect_{{{group}{offset}}}.txt", "depth": f"{{pose}}/depth_{{{group}}}.txt"}
+        ps.pack("renders", "shards", pattern=pattern)
+
+    with pytest.raises(ps.NamingError, match=rf"rgb counts from 1 and depth from 0. Write \{{{group}\+1\}}"):
+        pack("")
+    pack("+1")
+    assert pairs() == [(b"rect_%03d.txt" % (n + 1), b"depth_%d.txt" % n) for n in range(3)]
+
+
+@pytest.mark.parametrize("layout", ["tree", "webdataset"])
+def test_a_list_file_beside_a_folder_of_its_name_is_a_column_of_its_own(layout):
+    named("renders/fr1", "rgb/1305.17.txt", "rgb/1305.21.txt", "rgb.txt")
+    ps.pack("renders", "shards", layout=layout)
+    assert pairs("rgb", "rgb_txt") == [(b"rgb/1305.17.txt", b"rgb.txt"), (b"rgb/1305.21.txt", b"rgb.txt")]
+    ps.pack("renders", "only", layout=layout, modalities=["rgb"])
+    assert list(read("only")[0]) == ["key", "pose_id", "view", "rgb"]
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be decoded")
+def test_a_flat_folder_gives_poses_of_one_view():
+    named("renders", "cat.jpg", "cat.txt", "dog.2.jpg", "dog.2.txt", "classes.json")
+    ps.pack("renders", "shards", pattern={"rgb": "{pose}.jpg", "text": "{pose}.txt", "classes": "classes.json"})
+    assert [list(row.values()) for row in read("shards", decode=False, columns=["rgb", "text", "classes"])] == [
+        [f"pose_00000{n}/view_00", n, "view_00", name + b".jpg", name + b".txt", b"classes.json"]
+        for n, name in enumerate([b"cat", b"dog.2"])
+    ]
+
+
+KUBRIC = ["rgba", "depth", "normal", "forward_flow", "backward_flow", "object_coordinates", "segmentation"]
+# For each data set: the columns that a suggestion should give, and the file of view `n` in each.
+REFUSED_AT_FIRST = {
+    "BOP": {
+        "rgb": "rgb/{n:06d}.png",
+        "mask_visib": "mask_visib/{n:06d}_000000.png",
+        "mask_visib_1": "mask_visib/{n:06d}_000001.png",
+        "scene_gt": "scene_gt.json",
+    },
+    "ScanNet": {
+        "color": "color/{n}.jpg",
+        "pose": "pose/{n}.txt",
+        **{name: f"intrinsic/{name}.txt" for name in ("intrinsic_color", "intrinsic_depth", "extrinsic_color")},
+    },
+    "Kubric": {**{name: name + "_{n:05d}.png" for name in KUBRIC}, "data_ranges": "data_ranges.json"},
+    "Zero123": {"rgb": "{n:03d}.png", "npy": "{n:03d}.npy"},
+    "DTU": {"rgb": "rgb/rect_{next:03d}_3_r5000.png", "depth": "depth/depth_visual_{n:04d}.png"},
+    "bit depths": {"rgb": "rgb/rgb8_{n}.png", "depth": "depth/d16_{n}.png"},
+    "stereo": {"rgb": "{side}.png", "depth": "{side}_depth.exr", "calib": "calib.txt"},
+    "names of poses": {"rgb": "{pose}_{n}.png", "keypoints2d": "{pose}_keypoints2d_{n}.npy"},
+}
+
+
+@pytest.mark.parametrize("name", REFUSED_AT_FIRST)
+def test_the_suggested_pattern_packs_every_file_under_a_fitting_name(name):
+    wanted = [
+        {
+            column: text.format(n=n, next=n + 1, side=side, pose=pose).encode()
+            for column, text in REFUSED_AT_FIRST[name].items()
+        }
+        for pose in ("scan1", "scan2")
+        for n, side in enumerate(["front", "left", "right"])
+    ]
+    for number, row in enumerate(wanted):
+        named(f"renders/scan{number // 3 + 1}", *map(bytes.decode, row.values()))
+    options = re.findall(r"--pattern '[^']*'", command("pack", "renders", "shards").err)
+    ran = command("pack", "renders", "shards", *shlex.split(" ".join(options)))
+    assert (ran.status, "Left out" in ran.err) == (0, False)
+    assert [
+        {key: row[key] for key in row if key not in layouts.RESERVED} for row in read("shards", decode=False)
+    ] == wanted
+
+
+def test_a_flat_folder_gets_a_suggestion_too():
+    named("renders", "1.jpg", "2.jpg", "1_mask.png", "2_mask.png")
+    assert command("pack", "renders", "shards").err.endswith(
+        "--pattern 'rgb={pose}.jpg' --pattern 'mask={pose}_mask.png'\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("rgb", "depth"), [("left right", "0 1"), ("cam0_f0 cam0_f1", "cam1_f0 cam1_f1"), ("a_1 a_2", "d_7 d_8")]
+)
+def test_no_pattern_is_suggested_that_would_pair_nothing_or_wrongly(rgb, depth):
+    named("renders/pose_0", *(f"rgb/{n}.png" for n in rgb.split()), *(f"depth/{n}.png" for n in depth.split()))
+    with pytest.raises(ps.NamingError, match="Rename the files, or say with a --pattern"):
+        ps.pack("renders", "shards")
+
+
+@pytest.mark.parametrize("lone_first", [False, True])
+def test_an_append_is_refused_where_one_pack_of_all_poses_would_be(lone_first):
+    views = ("rgb/view_0.png", "rgb/view_1.png")
+    old, new = [(*views, "depth/d0.png", "depth/d1.png"), (*views, "depth/d7.png")][:: -1 if lone_first else 1]
+    schema = {"depth": {"shared": 2 * lone_first, "per_view": 2 * (not lone_first)}}
+    with pytest.raises(ps.NamingError, match=r"d7\.png fits none"):
+        gaps.survey([discover_poses.Candidate(new, "pose_1", new, "pose_1")], "tree", schema, [layouts.match_pose(old)])
+
+
+@pytest.mark.parametrize(
+    ("names", "doubted"),
+    [
+        ([f"S1_{action}.54138969_{n:06d}.jpg" for action in ("Eating", "Walking") for n in range(4)], True),
+        (["17.25.png", "17.50.png", "18.75.png"], True),
+        ([f"{sample}.{n:06d}.jpg" for sample in "ab" for n in range(9)], False),
+        ([f"{n}.{column}" for n in range(9) for column in ("rgb.png", "depth.png", "mp4")], False),
+    ],
+)
+def test_dots_that_merge_samples_into_one_row_are_noticed(names, doubted):
+    assert ("ends at the first dot" in (layouts.group(names).doubt or "")) == doubted

@@ -3,18 +3,18 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..errors import MissingError, NamingError, abbreviate
 from ..format import shards_csv
-from . import layouts
+from . import layouts, suggestions
 from .matching import natural
+from .patterns import POSE_MARK
 
 EXPECTED = "Expected pose_N/{modality}/{file}, such as pose_000012/rgb/view_03.png."
 _NUMBERED = re.compile(r"([^/]*?)([0-9]{1,18})")
-POSE_MARK = "\0"  # Stands for the pose in a path, so that poses of the same shape can share their paths.
 
 
 class Candidate(NamedTuple):
@@ -75,7 +75,8 @@ class Findings:
             yield from self.walk(entry.path, f"{inside}{name}/", above)
 
     def add_folder(self, folder: str, files: Collection[str], modalities: Collection[str] | None) -> None:
-        kept = [name for name in files if modalities is None or modality(name) in modalities]
+        folders = {modality(name) for name in files if "/" in name} if modalities is not None else ()
+        kept = [name for name in files if modalities is None or layouts.column_of(name, folders) in modalities]
         self.excluded += len(files) - len(kept)
         if not files:
             raise MissingError(f"{folder} is empty, so nothing was written. Render that pose again, or remove it.")
@@ -83,13 +84,13 @@ class Findings:
             asked, there = abbreviate(list(modalities or ())), abbreviate(sorted(set(map(modality, files))))
             raise MissingError(f"{folder} has {there}, and none of the modalities {asked}. Nothing was written.")
         if not self.updating and not any("/" in name for name in kept):
-            raise no_modalities(folder, kept)
+            raise no_modalities(folder, {os.path.basename(folder): kept})
         shared = self.shared(kept)
         self.poses.append(Candidate(shared, folder, shared, os.path.basename(folder)))
 
 
 def modality(name: str) -> str:
-    return name.partition("/")[0] if "/" in name else os.path.splitext(name)[0]
+    return layouts.column_of(name)
 
 
 def find_in_folders(source: str, modalities: Collection[str] | None, findings: Findings) -> None:
@@ -111,8 +112,8 @@ def find_in_folders(source: str, modalities: Collection[str] | None, findings: F
             held = (
                 f"It holds {abbreviate(sorted([*findings.left_out, *(name + '/' for name in folders)])) or 'nothing'}."
             )
-            raise MissingError(f"{source} holds no poses. {held} {EXPECTED} For other namings, give a --pattern.")
-        raise no_modalities(os.path.join(source, first), folders[first])
+            raise MissingError(f"{source} holds no poses. {held} {EXPECTED} {_flat_hint(findings.left_out)}")
+        raise no_modalities(os.path.join(source, first), {name: files for name, files in folders.items() if files})
     prefix = constant_prefix(folders)
     for name, files in folders.items():
         if deeper := sorted(filter(layouts.POSE_FOLDER.fullmatch, inner[files])):
@@ -150,17 +151,19 @@ def has_digits(prefix: str) -> bool:
     return any(map(str.isdigit, prefix))
 
 
-def no_modalities(folder: str, files: Collection[str]) -> NamingError:
-    """An error with the templates that would probably fit."""
-    templates: dict[str, str] = {}
-    for name in sorted(files, key=lambda name: (len(name), name)):
-        template = re.sub(r"\d+", "{view}", name, count=1)
-        stem, extension = os.path.splitext(template)
-        word = max(re.findall(r"[^\W\d_]{3,}", stem.replace("{view}", " ")) or ["rgb"], key=len)
-        if template not in templates.values():
-            templates[word if word not in templates else f"{word}_{extension[1:]}{len(templates)}"] = template
-    hint = " ".join(f"--pattern '{word}={{pose}}/{template}'" for word, template in list(templates.items())[:6])
+def no_modalities(folder: str, poses: Mapping[str, Collection[str]]) -> NamingError:
+    """`poses` has the files of this folder and of those beside it."""
+    files, pattern = poses[os.path.basename(folder)], suggestions.suggest(poses.items())
     return NamingError(
         f"{folder} has no folders for modalities: it holds {abbreviate(sorted(files, key=natural))}. {EXPECTED} "
-        f"If this folder is one pose, say how its files are named, such as {hint}"
+        "If this folder is one pose, say how its files are named"
+        + (f", such as {suggestions.as_options(pattern)}" if pattern else " with a --pattern for each modality.")
     )
+
+
+def _flat_hint(files: Collection[str]) -> str:
+    pattern = suggestions.suggest([("0", files)]) if files else None
+    if not pattern or any("{view+" in text for text in pattern.values()):
+        return "For other namings, give a --pattern."
+    flat = {name: text.removeprefix("{pose}/").replace("{view}", "{pose}") for name, text in pattern.items()}
+    return f"If each image is a pose of its own, give {suggestions.as_options(flat)}"

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -138,8 +139,17 @@ def _place_tree(names: Sequence[str]) -> list[tuple[str, str | None, bool]]:
                 raise _twice(stems[modality][stem], name, modality)
             stems[modality][stem] = name
     views = matching.match({modality: sorted(each, key=matching.natural) for modality, each in stems.items()})
-    found = [(column, views[column][stem] if slash else None) for column, slash, stem in parts]
+    found = [
+        (column, views[column][stem]) if slash else (column_of(name, stems), None)
+        for name, (column, slash, stem) in zip(names, parts, strict=True)
+    ]
     return [(column, view, view is None) for column, view in found]
+
+
+def column_of(name: str, folders: Container[str] = ()) -> str:
+    """Of a file in the tree layout. A list such as rgb.txt, beside a folder of its name, is the column rgb_txt."""
+    column, slash, _ = posixpath.splitext(name)[0].partition("/")
+    return f"{column}_{extension(name)}" if not slash and column in folders else column
 
 
 def _place_webdataset(name: str) -> tuple[str, str | None, bool]:
@@ -190,13 +200,17 @@ def in_layout(match: Match, layout: str) -> tuple[Match, tuple[int, ...]]:
         members = [(name, numbers[places[at]]) for name, at in webdataset_names(places)]
     else:
         members = sorted(((tree_name(place), numbers[place]) for place in places), key=_tree_order)
-    stored = match_pose(tuple(name for name, _ in members))
-    if {place: members[at][1] for place, at in stored.places().items()} != numbers:
-        raise NamingError(
-            f"in the {layout} layout, the names {abbreviate(stored.names)} would read back as other views. "
-            "Use the other layout, or rename the views"
-        )
-    return stored, tuple(number for _, number in members)
+    names = tuple(name for name, _ in members)
+    if junk := list(filter(is_junk, names)):
+        raise NamingError(f"readers would skip {abbreviate(junk)} as files of the operating system. Choose other names")
+    with contextlib.suppress(matching.UnmatchedError):
+        stored = match_pose(names)
+        if {place: members[at][1] for place, at in stored.places().items()} == numbers:
+            return stored, tuple(number for _, number in members)
+    raise NamingError(
+        f"in the {layout} layout, the names {abbreviate(names)} would read back as other views. "
+        "Use the other layout, or rename the views"
+    )
 
 
 def tree_name(place: Place) -> str:
@@ -222,6 +236,7 @@ class Grouping:
     flat: bool
     groups: list[Group] = field(default_factory=list)
     strays: list[int] = field(default_factory=list)  # Members that are in no row and are not junk.
+    doubt: str | None = None  # That dots in the names have merged many samples into one row.
 
 
 def in_pose(name: str) -> str:
@@ -261,6 +276,8 @@ def group(names: Sequence[str]) -> Grouping:
             raise NamingError(f"{poses[pose_id][0]} and {folder} are both pose {pose_id}. Give one another number")
         try:
             poses[pose_id] = folder, Group(pose_id, match_pose(files), numbers)
+        except matching.UnmatchedError as error:
+            raise NamingError(f"in {folder}, {error}. Rename the files, or pack them with a --pattern") from None
         except NamingError as error:
             raise NamingError(f"in {folder}, {error}") from None
     if not poses:
@@ -294,4 +311,22 @@ def _flat(members: list[tuple[int, str]]) -> Grouping:
             names, (key,), {name: (at,) for at, name in enumerate(sample)}, frozenset(), tuple(map(extension, names))
         )
         grouping.groups.append(Group(position, match, list(numbers)))
+    grouping.doubt = _merged_by_dots([each.match for each in grouping.groups])
     return grouping
+
+
+def _merged_by_dots(samples: Sequence[Match]) -> str | None:
+    """Numbered columns are fine where they are a few frames that every sample has, as 0.jpg and 1.jpg are."""
+    series: dict[str, list[str]] = {}
+    uses = Counter(column for sample in samples for column in sample.cells)
+    for column in uses:
+        series.setdefault(re.sub(r"\d+", "0", column), []).append(column)
+    for columns in series.values():
+        if sum(uses[column] == 1 or re.search(r"[1-9]\d{3}", column) is not None for column in columns) >= 3:
+            widest = max(samples, key=lambda sample: len(sample.cells))
+            return (
+                f"A sample's key ends at the first dot of a file's name, so {abbreviate(widest.names, 3)} make the one "
+                f"row {widest.views[0]!r}, and the rows have {len(uses):,} columns. If these are separate samples, "
+                "extract the files and pack them with a --pattern such as 'rgb={pose}.jpg'."
+            )
+    return None

@@ -1,15 +1,21 @@
 """Which files of one pose show the same view, judged by their stems alone and never by their position."""
 
+import itertools
+import posixpath
 import re
 from collections.abc import Mapping, Sequence
 
 from ..errors import NamingError, abbreviate
+from . import numbers
+from .numbers import WORDS, Key, words
 
-_WORDS = re.compile(r"\d+|[A-Z]?[^\W\dA-Z_]+|[A-Z]+(?![a-z])|.", re.DOTALL)
 _NAMES_THE_VIEWS = ("rgb", "image", "images", "color")
 
-Key = tuple[int | str, ...]
 Views = dict[str, str | None]  # For each stem of a modality, its view; None if all views share the file.
+
+
+class UnmatchedError(NamingError):
+    """The names do not say which files go together, and a pattern might."""
 
 
 def natural(name: str) -> tuple[list[int | str], str]:
@@ -17,13 +23,8 @@ def natural(name: str) -> tuple[list[int | str], str]:
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d{1,100})", name))], name
 
 
-def words(text: str) -> Key:
-    """The words of a name, with numbers by value."""
-    return tuple(int(word) if word.isdecimal() and len(word) <= 100 else word.lower() for word in _WORDS.findall(text))
-
-
 def _numbers(text: str) -> Key:
-    return tuple(word for word in words(text) if isinstance(word, int))
+    return tuple(filter(numbers.is_number, words(text)))
 
 
 def _contains(whole: Key, part: Key) -> bool:
@@ -31,12 +32,12 @@ def _contains(whole: Key, part: Key) -> bool:
 
 
 def _skeleton(text: str) -> Key:
-    return tuple(0 if isinstance(word, int) else word for word in words(text))
+    return tuple(0 if numbers.is_number(word) else word for word in words(text))
 
 
-def _affixes(stems: Sequence[str]) -> tuple[str, dict[str, str], str]:
+def affixes(stems: Sequence[str]) -> tuple[str, dict[str, str], str]:
     """The words that all stems start with, what is left of each stem, and the words that all end with."""
-    split = [_WORDS.findall(stem) for stem in stems]
+    split = [WORDS.findall(stem) for stem in stems]
     shortest = min(map(len, split))
     head = next((n for n in range(shortest) if len({each[n] for each in split}) > 1), shortest)
     tail = next((n for n in range(shortest - head) if len({each[-1 - n] for each in split}) > 1), shortest - head)
@@ -44,16 +45,10 @@ def _affixes(stems: Sequence[str]) -> tuple[str, dict[str, str], str]:
     return "".join(split[0][:head]), cores, "".join(split[0][len(split[0]) - tail :])
 
 
-def _ambiguous(stems: Mapping[str, Sequence[str]], modality: str, reference: str) -> NamingError:
-    templates = []
-    for name in (reference, modality):
-        prefix, _, suffix = _affixes(stems[name]) if len(stems[name]) > 1 else ("", {}, "")
-        templates.append(f"--pattern '{name}={{pose}}/{name}/{prefix}{{view}}{suffix}.*'")
-    return NamingError(
+def _ambiguous(stems: Mapping[str, Sequence[str]], modality: str, reference: str) -> UnmatchedError:
+    return UnmatchedError(
         f"cannot tell which views the files of {modality} ({abbreviate(stems[modality])}) belong to, when {reference} "
-        f"has "
-        f"{abbreviate(stems[reference])}. Say where the view stands in each name, starting from {' '.join(templates)}; "
-        "a template without {view} is a file that all views share"
+        f"has {abbreviate(stems[reference])}"
     )
 
 
@@ -94,9 +89,10 @@ def _rank(modality: str, stems: Sequence[str]) -> tuple[bool, bool, int, str]:
 class _Matcher:
     def __init__(self, stems: Mapping[str, Sequence[str]], reference: str) -> None:
         self._stems, self._reference = stems, reference
-        self._prefix, self._cores, self._suffix = _affixes(stems[reference])
+        self._prefix, self._cores, self._suffix = affixes(stems[reference])
         self.by_stem: dict[str, str] = {stem: stem for stem in stems[reference]}
         self.views: dict[str, Views] = {reference: dict(self.by_stem)}
+        self._paired: dict[str, set[str]] = {stem: {stem} for stem in stems[reference]}  # The stems of each view.
 
     def add(self, modality: str) -> None:
         stems = self._stems[modality]
@@ -104,10 +100,32 @@ class _Matcher:
             views = self._by_name(stems) or (self._lone(stems[0]) if len(stems) == 1 else self._by_core(stems))
         except LookupError:
             views = {}
-        if len(set(views.values())) < len(stems):
+        if len(set(views.values())) < len(stems) or any(itertools.starmap(self._contradicts, views.items())):
             raise _ambiguous(self._stems, modality, self._reference)
+        for other in self.views:
+            self._refuse_shifted(modality, other)
+        for stem, view in views.items():
+            if view is not None:
+                self._paired.setdefault(view, set()).add(stem)
         self.views[modality] = views
         self.by_stem |= {stem: view for stem, view in views.items() if view is not None}
+
+    def _contradicts(self, stem: str, view: str | None) -> bool:
+        if view not in self._paired or stem in self.by_stem:
+            return False
+        own = stem if "/" in view else posixpath.basename(stem)
+        return numbers.contradict(own, view) or any(
+            numbers.differ_after_one_word(own, other) for other in self._paired[view]
+        )
+
+    def _refuse_shifted(self, *pair: str) -> None:
+        cores = {modality: affixes(self._stems[modality])[1].values() for modality in pair}
+        for first, second in itertools.permutations(pair):
+            if numbers.counts_from_one(cores[first], cores[second]):
+                raise UnmatchedError(
+                    f"{first} ({abbreviate(self._stems[first])}) counts from 1 and {second} "
+                    f"({abbreviate(self._stems[second])}) from 0, so equal numbers may be different views"
+                )
 
     def _by_name(self, stems: Sequence[str]) -> Views | None:
         """For a modality that is named like one before it. A stem that none has is a view that they lack."""
@@ -123,7 +141,7 @@ class _Matcher:
         return None
 
     def _same_affixes(self, stems: Sequence[str]) -> bool:
-        prefix, _, suffix = _affixes(stems)
+        prefix, _, suffix = affixes(stems)
         return (words(prefix), words(suffix)) == (words(self._prefix), words(self._suffix))
 
     def _known_cores(self) -> dict[Key, set[str]]:
@@ -132,7 +150,7 @@ class _Matcher:
         return _grouped(cores, views)
 
     def _by_core(self, stems: Sequence[str]) -> Views:
-        known, cores = self._known_cores(), _affixes(stems)[1]
+        known, cores = self._known_cores(), affixes(stems)[1]
         found = {stem: _only(known.get(words(core))) for stem, core in cores.items()}
         if not any(found.values()) or len(set(map(words, cores.values()))) < len(stems):
             raise LookupError
@@ -143,13 +161,16 @@ class _Matcher:
         views = set(self.by_stem.values())
         if len(self._cores) == 1 and len(views) == 1:
             view = views.pop()
-            if not _contains(_numbers(stem), _numbers(view)) and not _contains(_numbers(view), _numbers(stem)):
+            ours = _numbers(numbers.counting(stem if "/" in view else posixpath.basename(stem)))
+            if not _contains(ours, _numbers(view)) and not _contains(_numbers(view), ours):
                 raise LookupError
             return {stem: view}
-        # The digit of "keypoints3d" is no view's number, and that of "cameras_v2" may or may not be one.
-        own = words(re.sub(r"(?<!\d)[23][dD](?![a-z])", "_", stem))
+        # A folder's number, as in sparse/0/cameras, is no view's unless the views are folders too.
+        named = any(not view.isdecimal() and _contains(words(stem), words(view)) for view in views)
+        own = words(numbers.counting(stem if named or "/" in self._prefix + self._suffix else posixpath.basename(stem)))
         whole = {view for view in views if _contains(own, words(view))}
         by_core = {view for core, each in self._known_cores().items() if core and _contains(own, core) for view in each}
+        # The digit of "cameras_v2" may or may not be a view's number.
         if by_core and not whole and re.search(r"(?<![A-Za-z])[vV]\d", stem):
             raise LookupError
         longest = {view for view in whole if not any(view != other and view in other for other in whole)}
