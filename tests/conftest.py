@@ -46,8 +46,7 @@ def own_folders(tmp_path, monkeypatch):
 
 @pytest.fixture
 def hub(monkeypatch):
-    for each in (HUB.repos, HUB.blobs, HUB.faults, HUB.seen):
-        each.clear()
+    HUB.reset()
     monkeypatch.setenv("HF_TOKEN", hub_stand_in.TOKEN)
     return HUB
 

@@ -11,17 +11,23 @@ import secrets
 import socket
 import threading
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
+import yaml
+
 TOKEN, READ_TOKEN = "hf_write", "hf_read"
+LICENCES = ("mit", "apache-2.0", "cc0-1.0", "cc-by-4.0", "cc-by-nc-4.0", "other", "unknown")
+GATE = "Access to this dataset is restricted. Ask for access on its page."
 
 
 @dataclass
 class Repo:
     private: bool = False
+    gated: bool = False
     commits: dict = field(default_factory=dict)  # For each commit, its files: path -> (content, whether it is large).
     branches: dict = field(default_factory=dict)
     history: list = field(default_factory=list)  # Branch, commit and number of operations.
@@ -44,7 +50,9 @@ class Repo:
 
 @dataclass
 class Fault:
-    """`action` is a status, a function to call first, "lose answer", "ignore range", or ("cut", bytes)."""
+    """`action` is a status, a function to call first, or ("cut", bytes); a dict of headers, for a 429 with them;
+    or "lose answer", "ignore range", "gateway page", "hang", or ("no length", bytes or None).
+    """
 
     pattern: str
     action: object
@@ -58,15 +66,24 @@ class Seen:
     on_cdn: bool
     token: str | None
     sent: int = 0
+    proxy_login: str | None = None
 
 
 class Hub:
     def __init__(self, delay=0.0, bytes_a_second=None):
         self.repos, self.blobs, self.faults, self.seen = {}, {}, [], []
+        self.reset()
         self.signature = 0  # Addresses with an older one have expired.
         self.delay, self._rate, self._free_at = delay, bytes_a_second, 0.0
         self.lock = threading.RLock()
         self.url, self.cdn = self._serve(False), self._serve(True)
+
+    def reset(self):
+        for each in (self.repos, self.blobs, self.faults, self.seen):
+            each.clear()
+        self.missing_status = 404  # S3 and CloudFront answer 403.
+        self.most_in_a_folder = 10_000
+        self.checks_hashes = True  # Xet takes the client's word.
 
     def _serve(self, on_cdn):
         handler = type("Handler", (_Handler,), {"hub": self, "on_cdn": on_cdn})
@@ -113,6 +130,14 @@ def _blob_id(content):
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
+def _card_errors(text):
+    front = re.match(r"---\n(.*?\n)---", text, re.DOTALL)
+    metadata = yaml.safe_load(front[1]) if front else {}
+    errors = [f'"license" must be one of {list(LICENCES)}'] * (metadata.get("license", "mit") not in LICENCES)
+    errors += ['"pretty_name" must be a string'] * (not isinstance(metadata.get("pretty_name", ""), str))
+    return [{"message": error} for error in errors]
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -126,6 +151,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.query, self.action = parse_qs(parts.query), None
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
         self.seen = Seen(f"{self.command} {parts.path}", self.on_cdn, self.token)
+        self.seen.proxy_login = self.headers.get("Proxy-Authorization")
         with hub.lock:
             hub.seen.append(self.seen)
             for fault in hub.faults:
@@ -139,6 +165,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.action()
         if isinstance(self.action, int):
             return self.answer(self.action, {"error": "injected"}, {"Retry-After": "0"})
+        if isinstance(self.action, dict):
+            return self.answer(429, {"error": "You have exceeded your quota."}, self.action)
+        if self.action == "gateway page":
+            return self.answer(502, b"<html>Bad gateway</html>")
+        if self.action == "hang":
+            return self.rfile.read(1)  # Until the client gives up.
         return self.serve_cdn(unquote(parts.path)) if self.on_cdn else self.serve_hub(parts.path)
 
     do_GET = do_HEAD = do_POST = do_PUT = handle_one
@@ -148,23 +180,25 @@ class _Handler(BaseHTTPRequestHandler):
             return self.hang_up()
         content = content if isinstance(content, (bytes, memoryview)) else json.dumps(content).encode()
         self.send_response(status)
-        for name, value in {"Content-Length": len(content), **(headers or {})}.items():
+        kind, cut = self.action if isinstance(self.action, tuple) else (None, len(content))
+        usual = {} if kind == "no length" else {"Content-Length": len(content)}
+        usual |= {} if self.on_cdn else {"RateLimit": '"api";r=499;t=280'}
+        for name, value in (usual | (headers or {})).items():
             self.send_header(name, str(value))
         self.end_headers()
-        cut = self.action[1] if isinstance(self.action, tuple) else len(content)
         sent = memoryview(content)[: 0 if self.command == "HEAD" else cut]
         for at in range(0, len(sent), 1 << 16):
             self.hub.throttle(len(chunk := sent[at : at + (1 << 16)]))
             self.seen.sent += len(chunk)
             self.wfile.write(chunk)
-        return self.hang_up() if cut < len(content) else None
+        return self.hang_up() if kind == "no length" or cut < len(content) else None
 
     def hang_up(self):
         self.close_connection = True
         self.connection.shutdown(socket.SHUT_RDWR)
 
-    def refuse(self, status, code):
-        return self.answer(status, {"error": code}, {"X-Error-Code": code})
+    def refuse(self, status, code, message=None):
+        return self.answer(status, {"error": code}, {"X-Error-Code": code, "X-Error-Message": message or code})
 
     def send_file(self, content, headers):
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
@@ -184,9 +218,12 @@ class _Handler(BaseHTTPRequestHandler):
             return (
                 self.send_file(file.read_bytes(), {"ETag": f'"{file.stat().st_mtime_ns}"'})
                 if file.is_file()
-                else self.answer(404)
+                else self.answer(hub.missing_status)
             )
         if self.command == "PUT":
+            if not hub.checks_hashes:
+                hub.blobs[oid] = self.body
+                return self.answer(200)
             return self.answer(200 if hub.oid(self.body) == oid else 400)
         if self.query.get("signature") != [str(hub.signature)]:
             return self.answer(403)
@@ -195,7 +232,8 @@ class _Handler(BaseHTTPRequestHandler):
     def serve_hub(self, path):
         hub = self.hub
         if path == "/api/validate-yaml":
-            return self.answer(200, {"errors": [], "warnings": []})
+            errors = _card_errors(json.loads(self.body)["content"])
+            return self.answer(400 if errors else 200, {"errors": errors, "warnings": []})
         if path == "/api/repos/create":
             return self.create(json.loads(self.body))
         found = re.fullmatch(
@@ -207,6 +245,8 @@ class _Handler(BaseHTTPRequestHandler):
         verb, revision, name = found[2] or "revision", unquote(found[3] or "main"), unquote(found[4] or "")
         if verb in ("preupload", "batch", "commit", "branch") and self.token != TOKEN:
             return self.refuse(403, "Forbidden")
+        if verb == "resolve" and repo.gated:
+            return self.refuse(403, "GatedRepo", GATE)
         if verb == "branch":
             repo.branches.setdefault(revision, repo.branches["main"])
             return self.answer(200, {})
@@ -269,9 +309,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_file(content, headers | {"ETag": f'"{_blob_id(content)}"'})
         oid = self.hub.oid(content)
         location = f"{self.hub.cdn}/blobs/{oid}?signature={self.hub.signature}"
-        return self.answer(
-            302, b"", headers | {"Location": location, "X-Linked-Etag": f'"{oid}"', "X-Linked-Size": len(content)}
-        )
+        headers |= {"X-Linked-Etag": f'"{oid}"', "X-Linked-Size": len(content)}
+        if "xet-fileinfo" in self.headers.get("Accept", ""):
+            return self.answer(200, {"hash": oid, "size": len(content)}, headers)
+        return self.answer(302, b"", headers | {"Location": location})
 
     def route_preupload(self, _):
         paths = [each["path"] for each in json.loads(self.body)["files"]]
@@ -302,6 +343,9 @@ class _Handler(BaseHTTPRequestHandler):
                 return self.refuse(404, "EntryNotFound")
             content = (base64.b64decode(value["content"]), False) if kind == "file" else None
             changes[value["path"].rstrip("/")] = (self.hub.blobs[value["oid"]], True) if kind == "lfsFile" else content
+        after = [path for path, content in (self.files | changes).items() if content]
+        if max(Counter(path.rpartition("/")[0] for path in after).values()) > self.hub.most_in_a_folder:
+            return self.answer(400, {"error": "Too many files per directory."})
         with self.hub.lock:
             if header["value"].get("parentCommit") not in (None, self.repo.branches[self.revision]):
                 return self.answer(412, {"error": "A commit has happened since."})

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import datasets
@@ -13,12 +14,14 @@ import pytest
 import pose_shards as ps
 from pose_shards_builder.cli.main import pack_and_upload
 from pose_shards_builder.hub import commits
+from pose_shards_builder.storage import retry
 
 import hub_stand_in
 import renders
 from checks import COMMAND, ROOT, assert_same, command, exact, keys, python, read
 
 REPO = "user/repo"
+pytestmark = pytest.mark.builder
 
 
 def card_on(hub, revision="main"):
@@ -32,7 +35,6 @@ def plain_keys(revision=None, **options):
     ]
 
 
-@pytest.mark.builder
 def test_the_script_takes_renders_to_a_dataset_that_plain_datasets_streams(hub, expected):
     script = [
         sys.executable,
@@ -57,7 +59,6 @@ def test_the_script_takes_renders_to_a_dataset_that_plain_datasets_streams(hub, 
 def test_the_card_is_valid_and_complete(hub, shards):
     ps.publish(shards, REPO, license="cc-by-4.0")
     card = huggingface_hub.DatasetCard(card_on(hub))
-    card.validate("dataset")
     assert (card.data.license, card.data["dataset_info"][0]["splits"][0]["num_examples"]) == ("cc-by-4.0", 18)
     for words in (
         "| npz.K | float64 | (3, 3) |",
@@ -70,7 +71,6 @@ def test_the_card_is_valid_and_complete(hub, shards):
     assert hub.repos[REPO].files()["sheet.png"][0].startswith(b"\x89PNG")
 
 
-@pytest.mark.builder
 def test_plain_datasets_refuses_a_published_tree_layout(hub, shards):
     ps.publish(shards, REPO)
     with pytest.raises(FileNotFoundError, match=r"use pose_shards\.load_dataset"):
@@ -99,7 +99,7 @@ def test_a_dry_run_tells_what_would_be_sent_and_changes_nothing(hub, shards):
     assert {path: size for path, size in sizes.items() if path.endswith(".tar")} == {
         "shard_00003.tar": os.path.getsize(shards / "shard_00003.tar")
     }
-    assert hub.requests("POST|PUT") == []
+    assert hub.requests("POST|PUT") == hub.requests("validate-yaml") != []
 
 
 def test_only_what_the_hub_lacks_is_sent(hub, shards):
@@ -143,14 +143,13 @@ def test_a_hub_that_stays_down_is_an_error_without_a_traceback(hub, shards):
 
 def test_a_killed_upload_resumes(hub, shards, expected):
     with subprocess.Popen([*COMMAND, "publish", "shards", REPO], stderr=subprocess.DEVNULL) as publisher:
-        hub.fail("validate-yaml", publisher.kill)
+        hub.fail("validate-yaml", publisher.kill, after=2)  # The client asks a third time, just before the commit.
     assert (publisher.returncode, len(hub.requests("PUT")), len(hub.repos[REPO].history)) == (-9, 4, 1)
     ps.publish(shards, REPO)
     assert len(hub.requests("PUT")) == 4
     assert_same(read(REPO), expected)
 
 
-@pytest.mark.builder
 @pytest.mark.parametrize("start", ["nothing", "append", "replace", "bare tars", "resharded"])
 def test_readers_see_a_whole_version_after_every_commit(hub, monkeypatch, start):
     monkeypatch.setattr(commits, "MOST_FILES", 6)
@@ -201,7 +200,6 @@ def test_a_large_change_resumes_after_any_commit(hub, monkeypatch, stop):
     assert hub.repos[REPO].files().keys() - {".gitattributes", "sheet.png"} == renders.contents("shards0").keys()
 
 
-@pytest.mark.builder
 def test_many_shards_stay_within_the_advice_and_the_card_names_exactly_them(hub):
     ids = [n for n in range(135) if n != 117]
     renders.write("renders", {f"pose_{n}/txt/v.txt": b"%d" % n for n in ids})
@@ -352,7 +350,6 @@ def test_private_repos_and_branches(hub, shards, expected, monkeypatch):
         ps.publish(shards, REPO, private=True, token=hub_stand_in.TOKEN)
 
 
-@pytest.mark.builder
 def test_the_script_branch_serves_datasets_3_and_leaves_main_alone(hub, expected):
     ps.pack("renders", "shards", 2, "webdataset")
     ps.publish("shards", REPO, script_branch=True)
@@ -380,3 +377,88 @@ datasets.config.USE_PARQUET_EXPORT = False
 print(len(list(datasets.load_dataset("{REPO}", streaming=True)["train"])))
 """
     assert python(code) == "18\n"
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_a_wrong_licence_is_refused_before_anything_is_packed_or_sent(hub, shards, flags):
+    for ran in (command("publish", shards, REPO, "--license", "cc-by", *flags),):
+        assert (ran.status, '"license" must be one of' in ran.err) == (2, True)
+    assert (hub.repos, os.path.exists("new")) == ({}, False)
+
+
+def test_the_card_is_also_checked_as_merged_with_the_hubs(hub, shards):
+    renders.write("theirs", {"README.md": b"---\npretty_name: [1]\n---\n"})
+    hub.put(REPO, "theirs")
+    with pytest.raises(ps.UsageError, match="pretty_name"):
+        ps.publish(shards, REPO)
+    assert hub.requests("PUT") == []
+
+
+@pytest.mark.parametrize("after", [0, 2])
+def test_a_gateway_error_from_the_validator_is_retried(hub, shards, after):
+    hub.fail("validate-yaml", "gateway page", times=2, after=after)
+    assert (ps.publish(shards, REPO).commits, hub.faults[0].times) == (1, 0)
+
+
+@pytest.mark.parametrize("route", ["/revision/", "/tree/", "/commit/"])
+def test_a_call_that_hangs_is_tried_again(hub, shards, route, monkeypatch):
+    monkeypatch.setattr(retry, "TIMEOUT", 0.5)
+    hub.fail(route, "hang")
+    assert (ps.publish(shards, REPO).commits, hub.faults[0].times) == (1, 0)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    asked = []
+    monkeypatch.setattr(retry, "time", types.SimpleNamespace(sleep=asked.append))
+    return asked
+
+
+def test_a_wait_for_the_rate_limit_is_announced(hub, shards, waits):
+    hub.fail("/commit/", {"RateLimit": '"api";r=0;t=55'})
+    ran = command("publish", shards, REPO)
+    assert (ran.status, waits, "hit a rate limit. Waiting 55 s." in ran.err) == (0, [55], True)
+
+
+@pytest.mark.parametrize(("headers", "said"), [({}, "exceeded your quota"), ({"Retry-After": 3000}, "in 50 minutes")])
+def test_the_hourly_quota_of_commits_is_not_waited_for(hub, shards, waits, headers, said):
+    hub.fail("/commit/", headers, times=99)
+    with pytest.raises(ps.TransferError, match=said):
+        ps.publish(shards, REPO)
+    assert sum(waits) < 1
+
+
+def test_the_viewer_gets_only_what_it_can_show(hub, capsys):
+    def published(*options):
+        ps.pack("renders", folder := "_".join(map(str, options)), *options, workers=1)
+        ps.publish(folder, REPO)
+        data = huggingface_hub.DatasetCard(card_on(hub)).data
+        told = f"pose-shards pack {folder} NEW_FOLDER --layout webdataset" in capsys.readouterr().err
+        return data.get("viewer"), [len(config["data_files"]) for config in data["configs"]], told
+
+    renders.write("renders", {f"pose_{n}/txt/v.txt": b"" for n in range(31)})
+    assert published(2, "tree") == (False, [1], True)
+    assert published(2, "webdataset") == (None, [1, 16], False)
+    assert published(1, "webdataset") == (None, [1], False)
+
+
+def test_old_and_new_indexes_count_together_towards_a_folders_limit(hub, monkeypatch):
+    monkeypatch.setattr(commits, "MOST_FILES", 6)
+    monkeypatch.setattr(commits, "MOST_IN_A_FOLDER", 16)
+    hub.most_in_a_folder = 16
+    for seed in (0, 1):
+        renders.make(f"renders{seed}", range(10), views=1, seed=seed)
+        ps.pack(f"renders{seed}", f"shards{seed}", 1)
+    ps.publish("shards0", REPO)
+    hub.seen.clear()
+    with pytest.raises(ps.UsageError, match="index/ would hold more than 16"):
+        ps.publish("shards1", REPO)
+    assert hub.requests("PUT|/commit/") == []
+
+
+def test_a_shard_that_changes_after_it_was_hashed_is_not_committed(hub, shards):
+    hub.checks_hashes = False
+    hub.fail("/batch", lambda: renders.flip(shards / "shard_00002.tar", 600))
+    with pytest.raises(ps.ConflictError, match=r"shard_00002\.tar changed while"):
+        ps.publish(shards, REPO)
+    assert len(hub.repos[REPO].history) == 1

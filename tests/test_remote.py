@@ -1,26 +1,27 @@
 """Reading from the Hub, from a web server and from S3."""
 
+import base64
 import os
 import pickle
 
+import huggingface_hub
 import numpy as np
 import pytest
-from torch.utils.data import DataLoader
 
 import pose_shards as ps
+from pose_shards_builder.storage import http
 
 import hub_stand_in
 import renders
 from checks import assert_same, command, every_route, keys, quietly, read
 
 REPO = "user/repo"
+pytestmark = pytest.mark.builder
 
 
 @pytest.fixture(scope="module")
 def s3():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     yield {"key": "test", "secret": "test", "endpoint_url": "http://{}:{}".format(*server.get_host_and_port())}
     server.stop()
@@ -55,7 +56,6 @@ def test_every_route_reads_s3(s3, shards, expected, indexed):
         read(f"s3://{bucket}/set", storage_options=s3)
 
 
-@pytest.mark.builder
 @pytest.mark.parametrize("streaming", [True, False])
 @pytest.mark.parametrize("indexed", [True, False])
 def test_per_shard_fetches_only_the_split_that_was_asked_for(hub, shards, expected, streaming, indexed):
@@ -66,7 +66,6 @@ def test_per_shard_fetches_only_the_split_that_was_asked_for(hub, shards, expect
     assert hub.requests("shard_0000[02]") == []
 
 
-@pytest.mark.builder
 def test_a_column_that_a_remote_stream_cannot_know_of_is_an_error_and_not_dropped(hub):
     renders.tar("bare/data/00000.tar", {"a.txt": b"a"})
     renders.tar("bare/data/00001.tar", {"b.txt": b"b", "b.cls": b"1"}, "w:gz")
@@ -169,7 +168,8 @@ def test_one_column_of_the_tree_layout_fetches_little_else(hub):
 def test_a_dataloader_reads_a_remote_set_shuffled(hub, shards, expected, window):
     hub.put(REPO, shards)
     reader = ps.ShardReader(REPO)
-    batches = DataLoader(reader, 4, sampler=ps.Sampler(reader, window=window), num_workers=2, collate_fn=list)
+    loader = pytest.importorskip("torch.utils.data").DataLoader
+    batches = loader(reader, 4, sampler=ps.Sampler(reader, window=window), num_workers=2, collate_fn=list)
     rows = [row for batch in batches for row in batch]
     assert keys(rows) != keys(expected)
     assert_same(sorted(rows, key=lambda row: row["key"]), expected)
@@ -185,3 +185,63 @@ def test_a_wrong_source_is_explained(hub):
     ):
         with pytest.raises(ps.MissingError, match=message):
             ps.ShardReader(source)
+
+
+@pytest.mark.parametrize(
+    "url", ["http://[x", "http://", "https://127.0.0.1:99999/a", "http://127.0.0.1:port/a", "http:///a"]
+)
+def test_a_malformed_url_is_a_usage_error(url):
+    with pytest.raises(ps.UsageError, match="no valid URL"):
+        ps.ShardReader(url)
+
+
+def test_with_xet_enabled_a_shard_is_still_resolved_once(hub, shards, expected, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", False)
+    hub.put(REPO, shards)
+    reader = ps.ShardReader(REPO)
+    assert_same([reader[number] for number in range(18)], expected)
+    assert len(hub.requests(r"/resolve/.*\.tar")) == 3
+
+
+@pytest.mark.parametrize(
+    ("variable", "prefix"), [("HTTP_PROXY", "http://"), ("HTTP_PROXY", ""), ("ALL_PROXY", "http://")]
+)
+def test_range_reads_take_a_proxy_as_the_hubs_client_does(hub, shards, expected, monkeypatch, variable, prefix):
+    monkeypatch.setenv(variable, f"{prefix}me:p%40ss@{hub.cdn.removeprefix('http://')}")
+    monkeypatch.setattr(http, "_pool", http._pool.__wrapped__)
+    # The CDN plays the proxy. The Hub's own port has no such files, so only a proxied request finds them.
+    assert_same(read(f"{hub.url.replace('127.0.0.1', 'localhost')}/files{shards}"), expected)
+    assert {each.proxy_login for each in hub.seen} == {"Basic " + base64.b64encode(b"me:p@ss").decode()}
+
+
+def test_403_for_a_missing_file_hides_no_set_and_is_never_damage(hub, shards, expected):
+    hub.missing_status = 403
+    os.renames(shards, "bucket/data")
+    assert_same(read(hub.address(os.path.abspath("bucket"))), expected)
+    with pytest.raises(ps.TransferError, match=r"403.*your access"):
+        read(hub.address("/nothing"))
+    hub.fail(r"\.idx", 403)
+    with pytest.raises(ps.TransferError, match="403"):
+        read(hub.address(os.path.abspath("bucket")), on_bad_files="skip")
+
+
+def test_a_gated_repo_explains_itself(hub, shards):
+    hub.put(REPO, shards).gated = True
+    with pytest.raises(ps.TransferError, match=hub_stand_in.GATE):
+        read(REPO)
+
+
+@pytest.mark.parametrize("revision", ["refs/pr/1", "refs%2Fpr%2F1"])
+def test_a_pull_request_can_be_read(hub, shards, expected, revision):
+    branches = hub.put(REPO, shards).branches
+    branches["refs/pr/1"] = branches.pop("main")
+    assert_same(read(f"hf://datasets/{REPO}@{revision}"), expected)
+    assert_same(read(f"hf://datasets/{REPO}@{revision}/shard_00001.tar"), expected[6:12])
+
+
+@pytest.mark.parametrize("cut", [0, 50, None])
+@pytest.mark.parametrize("name", ["manifest.json", "index/shard_00001"])
+def test_a_transfer_with_no_length_is_never_taken_for_damage(hub, shards, expected, name, cut):
+    hub.fail(name, ("no length", cut))
+    assert_same(read(hub.address(shards), on_bad_files="skip"), expected)
+    assert hub.faults[0].times == 0

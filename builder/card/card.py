@@ -22,6 +22,9 @@ NAME = "README.md"
 SHEET = "sheet.png"
 OWN_KEYS = ("configs", "dataset_info", "size_categories")
 _MOST_LISTED = 100
+_MOST_SPLITS = 30  # In one config, for the Hub's viewer.
+# In place of a path, these make plain `datasets` fail with an error that says why.
+_NOT_PLAIN, _UNFINISHED = "use pose_shards.load_dataset", "the first upload is not finished"
 _MOST_TABLE_LINES = 200
 
 Splits = Mapping[str, Manifest]
@@ -42,7 +45,9 @@ def write(root: str, splits: Splits, staging: str) -> None:
 def read(data: bytes | None, label: str) -> Card:
     """A card, or the template, without the metadata that is ours to write."""
     card = document.loads(data, label) if data and data.strip() else document.template()
-    return Card({key: value for key, value in card.metadata.items() if key not in OWN_KEYS}, card.body)
+    hidden_by_us = any(text in str(card.metadata.get("configs")) for text in (_NOT_PLAIN, _UNFINISHED))
+    ours = (*OWN_KEYS, "viewer") if hidden_by_us else OWN_KEYS
+    return Card({key: value for key, value in card.metadata.items() if key not in ours}, card.body)
 
 
 def _schema(splits: Splits) -> schemas.Schema:
@@ -61,7 +66,7 @@ def with_metadata(card: Card, splits: Splits) -> Card:
     rows = sum(manifest.rows for manifest in splits.values())
     tars = [(split, entry) for split, manifest in splits.items() for entry in manifest.shards]
     groups = {"merged": {split: (split, manifest.shards) for split, manifest in splits.items()}}
-    if _is_plain(splits) and len(tars) <= _MOST_LISTED:
+    if _is_plain(splits) and len(tars) <= _MOST_SPLITS:
         split_names = shard_sets.shard_split_names([(split, entry.name) for split, entry in tars])
         groups["per_shard"] = {name: (split, (entry,)) for name, (split, entry) in zip(split_names, tars, strict=True)}
     # The cache of `datasets` knows a config by its description, and not by the contents of its tars.
@@ -70,8 +75,7 @@ def with_metadata(card: Card, splits: Splits) -> Card:
     infos = []
     for config, parts in groups.items():
         files = [
-            {"split": name, "path": _paths(*part) if _is_plain(splits) else "use pose_shards.load_dataset"}
-            for name, part in parts.items()
+            {"split": name, "path": _paths(*part) if _is_plain(splits) else _NOT_PLAIN} for name, part in parts.items()
         ]
         configs.append({"config_name": config, "description": f"Shards {digest[:32]}", "data_files": files})
         sizes = [
@@ -91,15 +95,17 @@ def with_metadata(card: Card, splits: Splits) -> Card:
         )
     configs[0]["default"] = True
     return Card(
-        card.metadata | {"size_categories": [_size_category(rows)], "configs": configs, "dataset_info": infos},
+        card.metadata
+        | ({} if _is_plain(splits) else {"viewer": False})  # It would show an error page.
+        | {"size_categories": [_size_category(rows)], "configs": configs, "dataset_info": infos},
         card.body,
     )
 
 
 def unfinished(card: Card) -> Card:
     """For a first upload that takes several commits: readers get this text as an error, and not some of the shards."""
-    config = {"config_name": "merged", "data_files": [{"split": "train", "path": "the first upload is not finished"}]}
-    return Card(card.metadata | {"configs": [config]}, card.body)
+    config = {"config_name": "merged", "data_files": [{"split": "train", "path": _UNFINISHED}]}
+    return Card(card.metadata | {"viewer": False, "configs": [config]}, card.body)
 
 
 def _size_category(rows: int) -> str:

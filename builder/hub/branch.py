@@ -1,17 +1,18 @@
 """One branch of a dataset repo, as a publisher sees it: its files, and commits that land once or not at all."""
 
 import contextlib
-import functools
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from ..errors import ConflictError, DamagedError, TransferError, UsageError
+from ..lazy import lazy
 from ..storage import retry
 from ..storage.hub_store import HubStore, Token
 from ..storage.local import LocalStore
@@ -43,11 +44,11 @@ class Upload:
             return False
         return listed.sha256 == self.sha256 if listed.sha256 else listed.blob == self._blob
 
-    @functools.cached_property
+    @lazy
     def _blob(self) -> str:
         digest = hashlib.sha1(b"blob %d\0" % self.size)
         for chunk in (
-            [self.source] if isinstance(self.source, bytes) else LocalStore("/").open(self.source).chunks(0, self.size)
+            [self.source] if isinstance(self.source, bytes) else LocalStore("").open(self.source).chunks(0, self.size)
         ):
             digest.update(chunk)
         return digest.hexdigest()
@@ -119,6 +120,27 @@ class Branch:
         self.head = info.sha
         self._upload({"README.md": Upload.of(b"")})  # An empty file is only announced, never sent.
 
+    def validate(self, card: bytes) -> None:
+        """The Hub checks a card's metadata when it is committed, which is after all the tars are sent."""
+
+        def problems() -> list[str]:
+            # `DatasetCard.validate` ignores HF_ENDPOINT in most releases of the client.
+            response = huggingface_hub.get_session().post(
+                f"{self._api.endpoint}/api/validate-yaml",
+                json={"content": card.decode(errors="replace"), "repoType": "dataset"},
+                headers=build_hf_headers(token=self.token),
+            )
+            if response.status_code == 400:
+                return [str(each.get("message")) for each in response.json().get("errors", [])] or [response.text]
+            hf_raise_for_status(response)
+            return []
+
+        if found := self._call("Checking the card for", problems):
+            raise UsageError(
+                f"The Hub refuses the card's metadata, so nothing was sent. Fix the licence or README.md: "
+                f"{'; '.join(found)}"
+            )
+
     def store(self) -> HubStore:
         return HubStore(self.repo_id, str(self.head), "", self.token)
 
@@ -132,23 +154,19 @@ class Branch:
         return {
             each.path: Listed(each.size, each.lfs.sha256 if each.lfs else None, each.blob_id)
             for each in found
-            if isinstance(each, huggingface_hub.RepoFile)
+            if isinstance(each, RepoFile)
         }
 
     def _upload(self, uploads: Mapping[str, Upload]) -> list[huggingface_hub.CommitOperationAdd]:
-        def check() -> None:
-            for operation, upload in zip(operations, uploads.values(), strict=True):
-                if operation.upload_info.sha256.hex() != upload.sha256:
-                    raise DamagedError(
-                        f"{upload.source!s} is not what its manifest says, so it was not published. "
-                        "Run `pose-shards verify`."
-                    )
-
-        for upload in uploads.values():
-            if isinstance(upload.source, str) and not os.path.isfile(upload.source):
-                raise LocalStore("/").missing(upload.source)
+        paths = [upload.source for upload in uploads.values() if isinstance(upload.source, str)]
+        stamps = {path: LocalStore("").stamp(path) for path in paths}
         operations = [huggingface_hub.CommitOperationAdd(path, upload.source) for path, upload in uploads.items()]
-        check()
+        for operation, upload in zip(operations, uploads.values(), strict=True):
+            if operation.upload_info.sha256.hex() != upload.sha256:
+                raise DamagedError(
+                    f"{upload.source!s} is not what its manifest says, so it was not published. "
+                    "Run `pose-shards verify`."
+                )
         # With the repo's own .gitignore, the client would leave files out without a word.
         self._call(
             "Uploading to",
@@ -161,7 +179,10 @@ class Branch:
                 gitignore_content="",
             ),
         )
-        check()  # Xet hashes again as it sends.
+        # Xet files whatever it reads under the hash that it was given.
+        for path, stamp in stamps.items():
+            if LocalStore("").stamp(path) != stamp:
+                raise ConflictError(f"{path} changed while it was being sent, so it was not published. Run again.")
         return operations
 
     def commit(self, changes: Commit, message: str) -> None:

@@ -5,7 +5,7 @@ Readers follow the manifests and the card. Files that those do not name can arri
 
 import collections
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from ..card import card
@@ -19,7 +19,7 @@ from .branch import Commit, Upload, batches
 from .remote_set import RemoteSet
 
 MOST_FILES = 100
-_MOST_IN_A_FOLDER = 10_000
+MOST_IN_A_FOLDER = 9_950  # The Hub allows 10,000 entries, and subfolders count too.
 _INCOMING = "__incoming__/"  # `datasets` passes over such a folder unless a card names it.
 
 CardOf = Callable[[Mapping[str, Manifest]], bytes]
@@ -36,13 +36,25 @@ def shard_files(local: shard_sets.ShardSet) -> tuple[dict[str, Upload], dict[str
                 indexes[folder_of(name) + entry.index_name] = Upload(
                     shard.store.label(path), shard.store.open(path).size, entry.index_sha256
                 )
-    folder, count = collections.Counter(map(posixpath.dirname, tars)).most_common(1)[0]
-    if count > _MOST_IN_A_FOLDER - MOST_FILES:
-        raise UsageError(
-            f"{folder or 'train'} has {count:,} shards, and a folder on the Hub holds {_MOST_IN_A_FOLDER:,} files. "
-            "Pack into larger shards."
-        )
     return tars, indexes
+
+
+def check_folders(files: Iterable[str], planned: Iterable[Commit]) -> None:
+    """The Hub's limit holds after each commit, also while old and new indexes lie side by side."""
+    present = set(files)
+    counts = collections.Counter(map(posixpath.dirname, present))
+    for commit in planned:
+        for path, upload in commit.items():
+            for each in [each for each in present if each.startswith(path)] if path.endswith("/") else [path]:
+                counts[posixpath.dirname(each)] += bool(upload) - (each in present)
+                (present.add if upload else present.discard)(each)
+        folder, count = counts.most_common(1)[0]
+        if count > MOST_IN_A_FOLDER:
+            raise UsageError(
+                f"The folder {folder or '.'}/ would hold more than {MOST_IN_A_FOLDER:,} files during this "
+                "upload, which is the Hub's limit, so nothing was sent. Pack into larger shards and publish to a new "
+                "repo, or replace fewer shards at a time."
+            )
 
 
 def _pointers(splits: Mapping[str, Manifest], card_of: CardOf) -> dict[str, Upload]:

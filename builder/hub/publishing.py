@@ -1,6 +1,8 @@
 """`publish`: a folder of shards to a dataset repo on the Hugging Face Hub."""
 
 import io
+import os
+import shlex
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -83,10 +85,7 @@ def publish(
         raise MissingError(f"{folder} has tars but no manifest. Run `pose-shards index {folder}` first.")
     root = local.splits["train"].folder
     ours = card.read(local.source.store.read(root + card.NAME), local.source.store.label(root + card.NAME))
-    if dry_run:
-        branch.look()
-    else:
-        branch.prepare(private)
+    check_ahead(branch, ours, license, private, dry_run)
     remote = RemoteSet(branch.store(), branch.files())
     if not delete_missing:
         remote.check_nothing_dropped(local, commits.shard_files(local)[0])
@@ -106,6 +105,15 @@ def publish(
         return (card.with_metadata(text, version) if version else card.unfinished(text)).dumps()
 
     planned = commits.plan(local, remote, card_of, {card.SHEET: Upload.of(sheet)} if sheet else {})
+    commits.check_folders(remote.files, planned)
+    if any(card.NAME in commit for commit in planned):
+        branch.validate(card_of(splits))
+    if planned and any(manifest.layout == "tree" for manifest in splits.values()):
+        print(
+            "Note: plain `datasets` and the Hub's viewer cannot read the tree layout, only pose_shards can. For them, "
+            f"run `pose-shards pack {shlex.quote(os.fspath(folder))} NEW_FOLDER --layout webdataset` and publish that.",
+            file=sys.stderr,
+        )
     files = {path: upload.size for commit in planned for path, upload in commit.items() if upload}
     deleted = [path for commit in planned for path, upload in commit.items() if not upload]
     count, loading = len(planned), card.loading_lines(splits, repo_id, revision)
@@ -119,6 +127,15 @@ def publish(
             f'revision="{SCRIPT_BRANCH}", trust_remote_code=True)'
         )
     return PublishReport(repo_id, files, deleted, count, branch.head, dry_run, loading)
+
+
+def check_ahead(branch: Branch, ours: document.Card, license: str | None, private: bool, dry_run: bool) -> None:
+    """All that can be refused before there are shards: the card and the licence, then the token and the repo."""
+    branch.validate(document.Card(ours.metadata | ({"license": license.lower()} if license else {}), "").dumps())
+    if dry_run:
+        branch.look()
+    else:
+        branch.prepare(private)
 
 
 def _send(branch: Branch, planned: list[Commit], message: str, progress: bool | None) -> None:

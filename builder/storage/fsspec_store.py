@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from ..errors import MissingError, TransferError, UsageError
+from ..lazy import lazy
 from . import retry
 from .store import CHUNK, File, Store, tar_names
 
@@ -70,7 +71,7 @@ class _FsspecFile(File):
     def __init__(self, store: FsspecStore, name: str) -> None:
         self._store, self._name = store, name
 
-    @functools.cached_property
+    @lazy
     def size(self) -> int:
         def measure(filesystem: Any, path: str) -> int:
             filesystem.invalidate_cache(path)

@@ -7,11 +7,12 @@ import threading
 import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import urllib3
 
-from ..errors import DecodeError, MissingError, TransferError
+from ..errors import DecodeError, MissingError, TransferError, UsageError
+from ..format import manifest as manifests
 from ..format import shards_csv
 from . import retry
 from .store import CHUNK, File, Store
@@ -19,13 +20,25 @@ from .store import CHUNK, File, Store
 CONNECTIONS = 32
 _MOST_SKIPPED = 16 << 20  # From a server that ignores Range, each read costs all the bytes before it.
 _REDIRECTS_ONLY = urllib3.Retry(total=None, connect=0, read=0, other=0, redirect=10, respect_retry_after_header=False)
+# Files that a set may lack. S3 and CloudFront answer 403 for a missing file unless the reader may list the bucket.
+# The CSV in data/ is asked for last, so a server that refuses everything is reported as that.
+_OPTIONAL = (manifests.NAME, shards_csv.NAME, "README.md", "data/" + manifests.NAME)
 
 
 @functools.cache
 def _pool(process: int, scheme: str, host: str) -> urllib3.PoolManager:
     """One for each process: a forked child must not use its parent's connections."""
-    proxy = None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme)
-    return urllib3.ProxyManager(proxy, maxsize=CONNECTIONS) if proxy else urllib3.PoolManager(maxsize=CONNECTIONS)
+    proxies = {} if urllib.request.proxy_bypass(host) else urllib.request.getproxies()
+    if not (proxy := proxies.get(scheme) or proxies.get("all")):
+        return urllib3.PoolManager(maxsize=CONNECTIONS)
+    try:
+        url = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+        login = urllib3.make_headers(proxy_basic_auth=url.auth and unquote(url.auth))
+        return urllib3.ProxyManager(url._replace(auth=None).url, proxy_headers=login, maxsize=CONNECTIONS)
+    except ValueError:  # The error's own text can hold the password.
+        raise UsageError(
+            f"The proxy for {scheme} is no http:// or https:// address. Set {scheme.upper()}_PROXY to one that is."
+        ) from None
 
 
 def _get(url: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
@@ -48,6 +61,7 @@ class HttpFile(File):
         self._url, self._headers = url, headers
         self._size: int | None = None
         self.etag: str | None = None
+        self.forbidden = False
         self._lock = threading.Lock()
 
     def _address(self) -> tuple[str, dict[str, str]]:
@@ -69,6 +83,7 @@ class HttpFile(File):
     def chunks(self, start: int, end: int | None) -> Iterator[bytes]:
         label = self._store.label(self._name)
         tries, at = retry.Tries(f"Reading {label}"), start
+        unsure_end = None
         while end is None or at < end:
             url, headers = self._address()
             if at or end is not None:
@@ -78,12 +93,13 @@ class HttpFile(File):
                 response = _get(url, headers)
                 status = response.status
                 if retry.is_passing(status) or (status in (401, 403, 410) and self._renew(url)):
-                    tries.failed(f"status {status}", response.headers if status in (429, 503) else None)
+                    limited = status == 429 or (status == 503 and "Retry-After" in response.headers)
+                    tries.failed(f"status {status}", response.headers if limited else None)
                     continue
                 if status == 404:
                     raise self._store.missing(self._name)
-                if status == 416 and not at:
-                    self._size = 0
+                if status == 416 and at in (0, unsure_end):
+                    self._size = at
                     return
                 position = self._first_byte(response, at, label)
                 for chunk in response.stream(CHUNK // 4, decode_content=False):
@@ -94,8 +110,15 @@ class HttpFile(File):
                         yield wanted
                     if end is not None and position > end:
                         break
-                if at >= (self._size or 0) and (end is None or self._size is not None):
+                if self._size is not None and at >= self._size:
                     return
+                if end is None and self._size is None:
+                    # A body with no length ends when the connection does, as a cut one would. So ask for the rest.
+                    if position == unsure_end or (status == 200 and getattr(response, "chunked", False)):
+                        return
+                    unsure_end = at
+                    if position == at:
+                        continue
                 if end is None or at < end:
                     tries.failed(f"the transfer ended at byte {at:,}")
             except urllib3.exceptions.HTTPError as error:
@@ -108,7 +131,9 @@ class HttpFile(File):
     def _first_byte(self, response: urllib3.BaseHTTPResponse, at: int, label: str) -> int:
         """Where in the file the response starts."""
         if response.status not in (200, 206):
-            raise TransferError(f"The server answers {response.status} for {label}. Check the address and your access.")
+            self.forbidden = response.status == 403
+            said = response.headers.get("X-Error-Message") or "Check the address and your access."
+            raise TransferError(f"The server answers {response.status} for {label}. {said}")
         if response.headers.get("Content-Encoding", "identity") != "identity":
             raise TransferError(f"The server compresses {label} on the way, so its offsets mean nothing.")
         first, size = 0, response.headers.get("Content-Length", "")
@@ -148,7 +173,13 @@ class HttpStore(Store):
         return HttpFile(self, name, f"{self.root}/{quote(name)}{self.query and '?'}{self.query}", {})
 
     def read(self, name: str) -> bytes | None:
-        return read_whole(self.open(name))
+        file = self.open(name)
+        try:
+            return read_whole(file)
+        except TransferError:
+            if file.forbidden and name in _OPTIONAL:
+                return None
+            raise
 
     def tars(self, folder: str, deep: bool = False) -> dict[str, str]:
         """HTTP cannot list a folder, so the CSV has to."""

@@ -23,6 +23,8 @@ def pin(repo_id: str, revision: str | None, token: Token) -> str:
         info = retry.hub_call(f"Looking up {repo_id}", lambda: api.dataset_info(repo_id, revision=revision or "main"))
     except hub_errors.RevisionNotFoundError:
         raise MissingError(f"{repo_id} has no revision {revision}.") from None
+    except hub_errors.GatedRepoError as error:
+        raise MissingError(f"{repo_id} is gated: {retry.first_line(error)}") from None
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
         raise MissingError(
             f"{repo_id} is no local path, and no dataset on the Hub that you may read. "
@@ -95,7 +97,10 @@ class _HubFile(HttpFile):
         try:
             found = retry.hub_call(
                 f"Looking up {label}",
-                lambda: huggingface_hub.get_hf_file_metadata(self._url, token=self._token, timeout=retry.TIMEOUT),
+                # With Xet, the client would accept a description of the file, and we would get no address.
+                lambda: huggingface_hub.get_hf_file_metadata(
+                    self._url, token=self._token, timeout=retry.TIMEOUT, headers={"Accept": "*/*"}
+                ),
             )
         except hub_errors.EntryNotFoundError:
             raise self._store.missing(self._name) from None

@@ -1,11 +1,11 @@
 """The local file system: reads, durable writes and locks. Every call that differs between systems is here."""
 
 import contextlib
-import fcntl
+import functools
 import glob
 import io
 import os
-import resource
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,19 @@ from ..errors import ConflictError, MissingError, UsageError, WriteError
 from .store import CHUNK, File, Store, tar_names
 
 PathLike = str | os.PathLike[str]
+
+_BINARY = getattr(os, "O_BINARY", 0)  # Without it, Windows translates line ends.
+_seeking = threading.Lock()
+
+
+def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
+    """For Windows, where only threads can share a position, since it has no fork."""
+    with _seeking:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, size)
+
+
+pread = getattr(os, "pread", _seek_and_read)
 
 
 class LocalFile(File):
@@ -35,7 +48,7 @@ class LocalFile(File):
         return _stamp(os.fstat(self.descriptor))
 
     def read(self, offset: int, size: int) -> bytes:
-        return os.pread(self.descriptor, size, offset)
+        return pread(self.descriptor, size, offset)
 
     def chunks(self, start: int, end: int) -> Iterator[bytes]:
         return (self.read(at, min(CHUNK, end - at)) for at in range(start, end, CHUNK))
@@ -59,9 +72,10 @@ class _Positioned(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        count = os.preadv(self._file.descriptor, [buffer], self._position)
-        self._position += count
-        return count
+        data = self._file.read(self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 def _stamp(status: os.stat_result) -> str:
@@ -87,7 +101,7 @@ class LocalStore(Store):
 
     def open(self, name: str) -> LocalFile:
         try:
-            return LocalFile(os.open(self.label(name), os.O_RDONLY))
+            return LocalFile(os.open(self.label(name), os.O_RDONLY | _BINARY))
         except FileNotFoundError:
             raise self.missing(name) from None
         except OSError as error:
@@ -109,7 +123,7 @@ class LocalStore(Store):
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY | _BINARY)
         try:
             size = os.fstat(descriptor).st_size
             limits.check_member(str(path), size)
@@ -134,6 +148,10 @@ def local_folder(path: PathLike) -> str:
 
 def open_file_limit() -> int:
     """How many tars a process may keep open."""
+    try:
+        import resource
+    except ImportError:
+        return 128  # Windows has no such module. Its C library allows 8,192 descriptors.
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return min(limit // 4, 4096) if limit > 0 else 4096
 
@@ -167,7 +185,16 @@ def replace(path: str, data: bytes, staging: str) -> None:
     os.replace(staged, path)
 
 
+def create(path: str) -> io.BufferedWriter:
+    """Open a new file for writing. What had that name is removed first, so a link there is never followed."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    return open(path, "xb")
+
+
 def sync_folder(path: str) -> None:
+    if not hasattr(os, "O_DIRECTORY"):
+        return  # Windows cannot open a folder.
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -175,26 +202,59 @@ def sync_folder(path: str) -> None:
         os.close(descriptor)
 
 
+_locks: set[Any] = set()  # Those that this process holds or waits for.
+
+
+@functools.cache
+def _filelock() -> Any:
+    import filelock
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_close_inherited_locks)  # After filelock's own handler, if it has one.
+    return filelock
+
+
+def _close_inherited_locks() -> None:
+    """A child with the descriptor would keep the lock alive after its parent is killed, or unlock it as it exits."""
+    for lock in _locks:
+        descriptor, lock._context.lock_file_fd = lock._context.lock_file_fd, None
+        if descriptor is not None:
+            os.close(descriptor)
+    _locks.clear()
+
+
 @contextlib.contextmanager
 def locked(path: str, wait: bool = True) -> Iterator[None]:
     """Hold a lock that ends with the process, and leave no file behind. Without `wait`, raises BlockingIOError."""
-    while True:
-        with open(path, "ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            try:
-                if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-                    continue  # The holder before us removed this file, and somebody has made the next.
-            except FileNotFoundError:
-                continue
-            owner = os.getpid()
-            try:
-                yield
-            finally:
-                if os.getpid() == owner:
-                    with contextlib.suppress(FileNotFoundError):
-                        os.unlink(path)
-                    fcntl.flock(file, fcntl.LOCK_UN)  # Forked children have the file open too.
-            return
+    filelock = _filelock()
+    lock = filelock.FileLock(path, thread_local=False)
+    stays = isinstance(lock, filelock.UnixFileLock)  # The other kinds remove their file themselves.
+    _locks.add(lock)
+    try:
+        while not _acquire(lock, path, wait, stays):
+            lock.release()
+        try:
+            yield
+        finally:
+            if stays and lock in _locks:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+    finally:
+        if lock in _locks:  # Not in a forked child.
+            lock.release()
+            _locks.discard(lock)
+
+
+def _acquire(lock: Any, path: str, wait: bool, stays: bool) -> bool:
+    """False if the holder before us removed the file that we opened: somebody may have locked the next one."""
+    os.stat(os.path.dirname(path) or ".")  # filelock would make a folder again that was just removed.
+    try:
+        lock.acquire(blocking=wait, poll_interval=0.005)
+        return not stays or os.path.samestat(os.fstat(lock._context.lock_file_fd), os.stat(path))
+    except FileNotFoundError:
+        return False
+    except _filelock().Timeout:
+        raise BlockingIOError(f"{path} is locked") from None
 
 
 def is_running(process: int) -> bool:

@@ -1,7 +1,11 @@
 """When to try a transfer again, and how long to wait."""
 
+import contextlib
+import json
+import re
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from ..errors import TransferError
@@ -10,6 +14,11 @@ TIMEOUT = 60.0
 TRIES = 7
 FIRST_WAIT = 0.2
 _LONGEST_WAIT = 300.0  # The Hub counts requests in windows of five minutes.
+# By name, since each major version of huggingface_hub brings another HTTP library.
+_TRANSPORT_ERRORS = {
+    *((library, "TransportError") for library in ("httpx", "httpx2")),
+    *(("requests", name) for name in ("ConnectionError", "Timeout", "ChunkedEncodingError")),
+}
 
 T = TypeVar("T")
 
@@ -26,22 +35,37 @@ class Tries:
         self.failures = 0
 
     def failed(self, cause: object, headers: Any = None) -> None:
+        """`headers` are those of an answer that may ask us to wait."""
         self.failures += 1
         if self.failures >= TRIES:
             raise TransferError(f"{self._what} failed {TRIES} times in a row ({cause}). Try again later.") from None
-        # The Hub tells the time to wait as `RateLimit: "api";r=0;t=55`.
-        asked = (headers.get("Retry-After") or headers.get("RateLimit", "").partition("t=")[2]) if headers else ""
         wait = FIRST_WAIT * 2 ** (self.failures - 1)
-        time.sleep(min(float(asked), _LONGEST_WAIT) if asked.isdecimal() else wait)
+        if headers is not None:
+            wait = max(wait, _asked_wait(headers))
+            if wait > _LONGEST_WAIT:
+                raise TransferError(
+                    f"{self._what} hit a rate limit ({cause}). Try again in {wait / 60:.0f} minutes."
+                ) from None
+            print(f"{self._what} hit a rate limit. Waiting {wait:.3g} s.", file=sys.stderr)
+        time.sleep(wait)
+
+
+def _asked_wait(headers: Any) -> int:
+    """The Hub sends `RateLimit: "api";r=0;t=55` with every answer. Its time counts only if no request remains."""
+    asked = headers.get("Retry-After", "")
+    waits = [asked] if asked.isdecimal() else re.findall(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
+    return max(map(int, waits), default=0)
 
 
 def passing_fault(error: BaseException) -> bool:
     """Whether an error of `huggingface_hub` may be gone on another try. A failed upload comes wrapped."""
-    import httpx2
-
     if (response := getattr(error, "response", None)) is not None:
         return is_passing(response.status_code)
-    return isinstance(error, httpx2.TransportError) or (error.__cause__ is not None and passing_fault(error.__cause__))
+    # The client parses some answers before it looks at their status, so a gateway's error page arrives as bad JSON.
+    if isinstance(error, json.JSONDecodeError):
+        return True
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__}
+    return bool(kinds & _TRANSPORT_ERRORS) or (error.__cause__ is not None and passing_fault(error.__cause__))
 
 
 def headers_of(error: BaseException) -> Any:
@@ -51,23 +75,36 @@ def headers_of(error: BaseException) -> Any:
 
 def hub_call(what: str, call: Callable[[], T]) -> T:
     """Call `huggingface_hub`, which retries few of its requests and gives none a time-out."""
-    import huggingface_hub
-
     tries = Tries(what)
     while True:
-        session = huggingface_hub.get_session()
-        before = session.timeout
-        if before.read is None:
-            session.timeout = TIMEOUT
         try:
-            return call()
+            with _timeouts():
+                return call()
         except Exception as error:
             if not passing_fault(error):
                 raise
             tries.failed(first_line(error), headers_of(error))
-        finally:
-            if before.read is None:
-                session.timeout = before
+
+
+@contextlib.contextmanager
+def _timeouts() -> Iterator[None]:
+    """Give each request of the client's session a time-out. All of its HTTP libraries have `request`."""
+    import huggingface_hub
+
+    session: Any = huggingface_hub.get_session()
+    if "request" in vars(session):  # An outer call, or another thread, has seen to it.
+        yield
+        return
+    request = session.request
+
+    def with_timeout(*arguments: Any, timeout: Any = None, **options: Any) -> Any:
+        return request(*arguments, timeout=timeout if isinstance(timeout, (int, float)) else TIMEOUT, **options)
+
+    session.request = with_timeout
+    try:
+        yield
+    finally:
+        vars(session).pop("request", None)
 
 
 def first_line(error: BaseException) -> str:

@@ -15,7 +15,7 @@ from .local import LocalStore, PathLike
 from .store import Store
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_HUB_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/?(.*)")
+_HUB_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/pr/\d+|refs/convert/\w+|[^/]+))?/?(.*)")
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ def _elsewhere(text: str, revision: str | None, storage_options: dict[str, Any] 
     if text.startswith(("http://", "https://")):
         from ..storage.http import HttpStore
 
+        _check_url(text)
         folder, only = _split_tar(text.partition("?")[0])
         return Source(HttpStore(folder, urlsplit(text).query), only and unquote(only))
     if "://" in text:
@@ -88,6 +89,17 @@ def _elsewhere(text: str, revision: str | None, storage_options: dict[str, Any] 
     if os.path.basename(path) in (manifests.NAME, shards_csv.NAME):
         return Source(LocalStore(os.path.dirname(path)))
     return Source(LocalStore(os.path.dirname(path)), os.path.basename(path))
+
+
+def _check_url(text: str) -> None:
+    from urllib3.util import parse_url
+
+    try:
+        urlsplit(text)
+        if not parse_url(text).host:
+            raise ValueError
+    except ValueError:
+        raise UsageError(f"{text.partition('?')[0]} is no valid URL. Check its host and port.") from None
 
 
 def _split_tar(path: str) -> tuple[str, str | None]:
