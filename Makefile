@@ -1,12 +1,14 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 BIN := $(VENV)/bin
 # mypy follows the mapping of builder/ to pose_shards_builder only in a strict editable install.
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --config-settings editable_mode=strict --editable
+EDITABLE := install --quiet --disable-pip-version-check --config-settings editable_mode=strict --editable
+INSTALL := $(BIN)/pip $(EDITABLE)
 # A strict install links file by file, so a new file in one of these folders needs a new install.
-INPUTS := setup.cfg $(shell find builder -type d -not -name __pycache__)
+INPUTS := setup.cfg setup.py $(shell find builder -type d -not -name __pycache__)
 
-.PHONY: demo test lint test-datasets-3 bench
+.PHONY: demo test lint test-hub-1 test-floors bench
 
 demo: $(VENV)/installed
 	$(BIN)/pose-shards demo
@@ -20,9 +22,9 @@ lint: $(VENV)/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The builder's tests, with datasets 3.6.0 and its pins laid over the newer ones.
-test-datasets-3: $(VENV)/installed-test $(VENV)/datasets-3
-	PYTHONPATH=$(abspath $(VENV)/datasets-3) EXPECTED_DATASETS=3.6.0 $(BIN)/pytest -n auto --maxprocesses 4 -m builder
+# Real environments with the older releases in .ci/*.txt. They run the tests that depend on those releases.
+test-hub-1 test-floors: test-%: $(VENV)-%/installed
+	CORE_ONLY=1 $(VENV)-$*/bin/pytest -n auto --maxprocesses 4 -m builder
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -44,6 +46,7 @@ $(VENV)/installed-bench: $(INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps litdata
 	touch $@
 
-$(VENV)/datasets-3: | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --target $@ --no-deps \
-		datasets==3.6.0 fsspec==2025.3.0 dill==0.3.8 multiprocess==0.70.16
+$(VENV)-%/installed: .ci/%.txt $(INPUTS)
+	$(if $(filter floors,$*),$(OLDEST_PYTHON),$(PYTHON)) -m venv $(@D)
+	$(@D)/bin/pip $(EDITABLE) ".[test-core]" --constraint $<
+	touch $@

@@ -1,4 +1,5 @@
 import atexit
+import contextlib
 import os
 import shutil
 import tempfile
@@ -31,10 +32,41 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_sessionstart():
-    expected = os.environ.get("EXPECTED_DATASETS", datasets.__version__)
-    if datasets.__version__ != expected:
-        raise pytest.UsageError(f"This run is for datasets {expected}, and {datasets.__version__} was imported.")
+# With CORE_ONLY=1, only the extra `test-core` is installed, and a test that imports one of these is skipped.
+BEYOND_CORE = {
+    "accelerate", "dask", "distributed", "lightning", "moto", "playwright", "pycocotools", "s3fs", "torch", "torchdata",
+    "transformers", "viser", "webdataset",
+}  # fmt: skip
+
+
+@contextlib.contextmanager
+def skipping_beyond_core():
+    try:
+        yield
+    except (ModuleNotFoundError, pytest.Collector.CollectError) as error:
+        missing = error if isinstance(error, ModuleNotFoundError) else error.__cause__
+        if os.environ.get("CORE_ONLY") and (getattr(missing, "name", None) or "").partition(".")[0] in BEYOND_CORE:
+            pytest.skip(f"needs {missing.name}", allow_module_level=True)
+        raise
+
+
+class Module(pytest.Module):
+    def collect(self):
+        with skipping_beyond_core():
+            return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with skipping_beyond_core():
+        return (yield)
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,6 @@ import numpy as np
 import PIL.Image
 import pytest
 from datasets.distributed import split_dataset_by_node
-from torch.utils.data import DataLoader, get_worker_info
 
 import pose_shards as ps
 
@@ -144,10 +143,12 @@ def test_slices_num_proc_and_saving_work(shards, expected):
 @both_ways
 def test_with_format_works(shards, expected, streaming):
     dataset = ps.load_dataset(shards, split="train", streaming=streaming, images="numpy")
-    assert next(iter(dataset.with_format("torch")))["npz"]["K"].shape == (3, 3)
     assert np.array_equal(next(iter(dataset.with_format("numpy")))["depth"], expected[0]["depth"])
     if not streaming:
         assert_same(dataset.with_format("numpy", dtype=None)[0]["npz"], expected[0]["npz"])
+    import torch
+
+    assert next(iter(dataset.with_format("torch")))["npz"]["K"].shape == torch.Size((3, 3))
 
 
 @both_ways
@@ -177,6 +178,8 @@ def test_a_cache_opens_in_a_new_process(shards):
 
 
 def test_a_stream_of_one_shard_keeps_every_worker_busy(expected):
+    from torch.utils.data import DataLoader, get_worker_info
+
     ps.pack("renders", "shards")
     stream = ps.load_dataset("shards", split="train", streaming=True, columns=[]).map(
         lambda row: {"worker": get_worker_info().id}

@@ -23,6 +23,7 @@ import renders
 from checks import assert_same, every_route, exact, python, read
 from test_images import png_file
 
+pytestmark = pytest.mark.builder
 DTYPES = arrays.scalar_dtypes() | arrays.unicode_string_dtypes() | arrays.byte_string_dtypes() | arrays.array_dtypes()
 ARRAYS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, min_side=0, max_side=3)).flatmap(
     lambda array: st.sampled_from([array, array.copy("F")])

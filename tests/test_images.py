@@ -21,6 +21,7 @@ from pose_shards_builder.codecs import fields, images, jpeg, kornia, pillow, reg
 
 from checks import assert_same, python
 
+pytestmark = pytest.mark.builder
 ADAM7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
 
 

@@ -1,13 +1,17 @@
 """The package as a whole: it installs outside the checkout, and its imports point one way."""
 
 import ast
+import configparser
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from checks import ROOT
 
@@ -71,3 +75,45 @@ def test_imports_point_one_way():
                 targets = [node.module.partition(".")[0]] if node.module else [each.name for each in node.names]
                 upward += [(parts, target) for target in targets if layer[target] >= layer[parts[0]]]
     assert upward == []
+
+
+def requirements():
+    (config := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    lines = [
+        *config["options"]["install_requires"].splitlines(),
+        *map(config["options.extras_require"].get, ("crop", "exr")),
+    ]
+    return {each.name: each for each in map(Requirement, filter(None, lines))}
+
+
+def test_the_declared_floors_are_those_that_are_tested():
+    tested = re.findall(r"^(\S+)==(\S+)", (ROOT / ".ci/floors.txt").read_text(), re.MULTILINE)
+    declared = {name: Version(bound.version) for name, each in requirements().items() for bound in each.specifier}
+    assert declared == {name: Version(version) for name, version in tested}
+
+
+def test_kornia_is_required_only_where_it_has_a_wheel():
+    def needed(system, machine):
+        return requirements()["kornia-rs"].marker.evaluate({"sys_platform": system, "platform_machine": machine})
+
+    assert [needed("linux", "aarch64"), needed("darwin", "arm64"), needed("win32", "AMD64")] == [True] * 3
+    assert [needed("linux", "ppc64le"), needed("win32", "x86"), needed("freebsd14", "amd64")] == [False] * 3
+    code = """
+import runpy, setuptools, sys, sysconfig
+sysconfig.get_config_vars()["HOST_GNU_TYPE"] = sys.argv[1]
+setuptools.setup = lambda install_requires: print(*install_requires)
+runpy.run_path("setup.py")
+"""
+    glibc, musl = (run(sys.executable, "-c", code, f"x86_64-pc-linux-{libc}", cwd=ROOT) for libc in ("gnu", "musl"))
+    assert ("kornia" in glibc, "kornia" in musl, "pillow" in musl) == (True, False, True)
+
+
+def test_no_http_library_of_one_hub_version_is_imported():
+    sources = "\n".join(path.read_text() for path in (ROOT / "builder").rglob("*.py"))
+    assert re.findall(r"^\s*(?:import|from) (?:httpx2?|requests)\b", sources, re.MULTILINE) == []
+
+
+def test_a_zip_download_is_whole_since_nothing_is_a_link():
+    folders = ("benchmarks", "builder", "docs", "examples", "scripts", "tests")
+    assert [path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_symlink()] == []
+    assert (ROOT / "builder/dataset_card.md").read_bytes() == (ROOT / "dataset_card.md").read_bytes()

@@ -21,7 +21,9 @@ pytestmark = pytest.mark.builder
 
 @pytest.fixture(scope="module")
 def s3():
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     yield {"key": "test", "secret": "test", "endpoint_url": "http://{}:{}".format(*server.get_host_and_port())}
     server.stop()
@@ -168,8 +170,9 @@ def test_one_column_of_the_tree_layout_fetches_little_else(hub):
 def test_a_dataloader_reads_a_remote_set_shuffled(hub, shards, expected, window):
     hub.put(REPO, shards)
     reader = ps.ShardReader(REPO)
-    loader = pytest.importorskip("torch.utils.data").DataLoader
-    batches = loader(reader, 4, sampler=ps.Sampler(reader, window=window), num_workers=2, collate_fn=list)
+    from torch.utils.data import DataLoader
+
+    batches = DataLoader(reader, 4, sampler=ps.Sampler(reader, window=window), num_workers=2, collate_fn=list)
     rows = [row for batch in batches for row in batch]
     assert keys(rows) != keys(expected)
     assert_same(sorted(rows, key=lambda row: row["key"]), expected)
