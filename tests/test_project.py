@@ -7,12 +7,14 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+import renders
 from checks import ROOT
 
 LAYERS = [
@@ -98,14 +100,31 @@ def test_kornia_is_required_only_where_it_has_a_wheel():
 
     assert [needed("linux", "aarch64"), needed("darwin", "arm64"), needed("win32", "AMD64")] == [True] * 3
     assert [needed("linux", "ppc64le"), needed("win32", "x86"), needed("freebsd14", "amd64")] == [False] * 3
+    glibc, musl = required_on("x86_64-pc-linux-gnu"), required_on("x86_64-pc-linux-musl")
+    assert ("kornia" in glibc, "kornia" in musl, "pillow" in musl) == (True, False, True)
+
+
+def required_on(system, **installed):
+    """What setup.py asks for on such a system, beside these packages."""
+    site = tempfile.mkdtemp(dir=os.getcwd())
+    for name, version in installed.items():
+        renders.write(site, {f"{name}-{version}.dist-info/METADATA": f"Name: {name}\nVersion: {version}\n".encode()})
     code = """
 import runpy, setuptools, sys, sysconfig
 sysconfig.get_config_vars()["HOST_GNU_TYPE"] = sys.argv[1]
+sysconfig.get_path = lambda name: sys.argv[2]
 setuptools.setup = lambda install_requires: print(*install_requires)
 runpy.run_path("setup.py")
 """
-    glibc, musl = (run(sys.executable, "-c", code, f"x86_64-pc-linux-{libc}", cwd=ROOT) for libc in ("gnu", "musl"))
-    assert ("kornia" in glibc, "kornia" in musl, "pillow" in musl) == (True, False, True)
+    return run(sys.executable, "-c", code, system, site, cwd=ROOT)
+
+
+def test_an_install_keeps_the_old_major_versions_that_it_finds():
+    def bounds(**installed):
+        return re.findall(r"\S+<\d+", required_on("linux", **installed))
+
+    assert bounds(huggingface_hub="0.36.2", numpy="1.26.4") == ["huggingface_hub<1", "numpy<2", "pyarrow<26"]
+    assert bounds(huggingface_hub="2.8.0", numpy="2.4.6") == bounds() == []
 
 
 def test_no_http_library_of_one_hub_version_is_imported():

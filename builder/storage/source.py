@@ -71,13 +71,13 @@ def _elsewhere(text: str, revision: str | None, storage_options: dict[str, Any] 
     if revision is not None:
         raise UsageError(f"Only a Hub id has revisions, and {text} is none.")
     if text.startswith(("http://", "https://")):
-        from ..storage.http import HttpStore
+        from .http import HttpStore
 
         _check_url(text)
         folder, only = _split_tar(text.partition("?")[0])
         return Source(HttpStore(folder, urlsplit(text).query), only and unquote(only))
     if "://" in text:
-        from ..storage.fsspec_store import FsspecStore
+        from .fsspec_store import FsspecStore
 
         folder, only = _split_tar(text)
         return Source(FsspecStore(folder, dict(storage_options or {})), only)
