@@ -14,7 +14,7 @@ KEEP = {
     ("numpy", "1"): ["numpy<2", "pyarrow<26"],  # Later pyarrow needs numpy 2, and does not declare that.
 }
 
-requirements = read_configuration("setup.cfg")["options"]["install_requires"]
+requirements = list(read_configuration("setup.cfg")["options"]["install_requires"])
 folders = [sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]  # pip takes them off sys.path while it builds.
 for (name, major), bounds in KEEP.items():
     if any(each.version.startswith(major + ".") for each in importlib.metadata.distributions(name=name, path=folders)):
