@@ -2,11 +2,13 @@
 
 import contextlib
 import io
+import os
 import subprocess
 import sys
 import warnings
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import PIL.Image
@@ -78,7 +80,11 @@ class Ran(NamedTuple):
 def command(*arguments, entry=main):
     """The command, in this process. An error that would be a traceback fails the test."""
     out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch.dict(os.environ, POSE_SHARDS_DEBUG="1"),
+    ):
         try:
             status = entry(list(map(str, arguments)))
         except SystemExit as stop:

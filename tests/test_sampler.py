@@ -196,7 +196,7 @@ def test_a_partition_does_not_leak_and_an_append_moves_nothing(by):
     assert [set(keys(old)) <= set(keys(new)) for old, new in zip(before, after, strict=True)] == [True, True]
 
 
-@pytest.mark.parametrize("arguments", [([0.5, 0.4],), ([1.5, -0.5],), ([1], "view"), ([1], "label")])
+@pytest.mark.parametrize("arguments", [([0.5, 0.4],), ([1.5, -0.5],), ([1], "nothing"), ([1], "label")])
 def test_a_wrong_partition_is_refused(shards, arguments):
     with pytest.raises(ps.UsageError):
         ps.ShardReader(shards).partition(*arguments)

@@ -29,6 +29,13 @@ def _template(text: str) -> tuple[str, str]:
     return modality.strip(), template.strip()
 
 
+def _condition(text: str) -> tuple[str, str]:
+    field, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} should be FIELD=VALUE, as in npz.species=dog")
+    return field.strip(), value
+
+
 def _pose_ids(text: str) -> list[int | str]:
     ids: list[int | str] = []
     for part in filter(None, text.split(",")):
@@ -67,6 +74,16 @@ def _packing(parser: _Parser, layout: str = "tree") -> None:
         action="extend",
         metavar="MODALITY=TEMPLATE",
     )
+    parser.switch("--update", "add or replace single files of poses that are there, and keep the rest")
+    parser.switch("--renumber", "give free ids to poses whose ids are taken")
+    parser.flag(
+        "--where",
+        "of shards, pack only these rows; repeat a field for several values",
+        type=_condition,
+        nargs="+",
+        action="extend",
+        metavar="FIELD=VALUE",
+    )
     _scheduler(parser)
 
 
@@ -83,6 +100,10 @@ def _publishing(parser: _Parser) -> None:
 
 def _source(parser: _Parser) -> None:
     parser.add_argument("source", help="a folder of shards, one tar, a Hub id or a URL")
+    _access(parser)
+
+
+def _access(parser: _Parser) -> None:
     parser.flag("--revision", "for a Hub id")
     parser.flag("--token", "for a Hub id; default: HF_TOKEN, or the one from `hf auth login`")
 
@@ -113,7 +134,33 @@ def command_parser() -> argparse.ArgumentParser:
     _packing(pack)
     pack.switch("--dry-run", "show the matches, orphans, gaps and shards, and write nothing")
 
-    index = command("index", "Adopt or repair a folder of tars where it lies.")
+    _access(pack)
+
+    remove = command("remove", "Remove poses, columns, or those columns of those poses.")
+    remove.add_argument("dir")
+    _poses(remove, "ids, names, or ranges such as 3-5")
+    remove.add_argument("--column", "--columns", dest="columns", nargs="+", action="extend", metavar="NAME")
+    remove.flag("--split", "default: wherever they are")
+    remove.switch("--dry-run", "show the shards that would be rewritten, and write nothing")
+    _workers(remove)
+
+    diff = command("diff", "List the poses that differ between two sets, from their indexes alone.")
+    for name in ("old", "new"):
+        diff.add_argument(name, help="a folder of shards, a URL, or a Hub id such as user/repo@revision")
+    diff.flag("--split", "default: all")
+    diff.flag("--token", "for a Hub id")
+    diff.switch("--json", "print JSON")
+
+    cache = command("cache", "List, fill or clear the local cache.")
+    cache.add_argument("action", nargs="?", default="list", help="list (default), fill or clear")
+    cache.add_argument("source", nargs="?", help="the set to fill it with, or to clear; default for clear: all")
+    cache.add_argument("--folder", "--dir", help="default: $POSE_SHARDS_CACHE, or pose-shards in $HF_HOME or ~/.cache")
+    cache.flag("--limit", "default: 20GB", default="20GB")
+    cache.flag("--no-pixels", "keep fetched files only, not decoded images", action="store_false", dest="pixels")
+    cache.flag("--split", "default: all")
+    _access(cache)
+
+    index = command("index", "Adopt or repair a folder of tars in place.")
     index.add_argument("dir")
     index.switch("--force", "accept tars that contradict a recorded checksum, and forget missing ones")
     _workers(index)

@@ -2,16 +2,14 @@
 
 import contextlib
 import json
-import os
-import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import MissingError, TransferError, UsageError, counted
+from ..errors import TransferError, UsageError, counted
 
 
-def _taken(args: Namespace, *names: str) -> dict[str, Any]:
+def taken(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names}
 
 
@@ -25,15 +23,16 @@ def _poses(args: Namespace) -> list[int | str] | None:
     return [pose for part in args.pose for pose in part] if args.pose else None
 
 
-def _pack_options(args: Namespace) -> dict[str, Any]:
+def _listed(parts: list[str] | None) -> list[str] | None:
+    return parts and [name.strip() for part in parts for name in part.split(",") if name.strip()]
+
+
+def pack_options(args: Namespace) -> dict[str, Any]:
     if args.pattern and len(dict(args.pattern)) < len(args.pattern):
         raise UsageError("A modality has two patterns. Use * where its paths differ, as in '{pose}/{view}.*'.")
-    modalities = args.modalities and [
-        name.strip() for part in args.modalities for name in part.split(",") if name.strip()
-    ]
     return {
-        **_taken(args, "poses_per_shard", "layout", "split"),
-        "modalities": modalities,
+        **taken(args, "poses_per_shard", "layout", "split"),
+        "modalities": _listed(args.modalities),
         "pattern": args.pattern and dict(args.pattern),
     }
 
@@ -62,34 +61,51 @@ def demo(args: Namespace) -> None:
 
 
 def pack(args: Namespace) -> None:
-    from ..write import pack
+    from ..read.queries import Typed
+    from ..write.pack import pack
 
-    if args.dry_run:
-        print(pack.preview(args.src, args.dest, **_pack_options(args)))
-        return
+    where: dict[str, list[str]] = {}
+    for field, value in args.where or ():
+        where.setdefault(field, []).append(Typed(value))
+    options = pack_options(args) | taken(args, "replace", "update", "renumber", "workers", "dry_run")
+    options |= taken(args, "revision", "token") if args.command == "pack" else {}
     with _executor(args.scheduler) as executor:
-        report = pack.pack(
-            args.src,
-            args.dest,
-            **_pack_options(args),
-            **_taken(args, "replace", "workers"),
-            executor=executor,
-            progress=True,
-        )
-    print(f"{args.dest}: {report}")
+        report = pack(args.src, args.dest, **options, where=where, executor=executor, progress=not args.dry_run)
+    print(report if args.dry_run else f"{args.dest}: {report}")
+
+
+def remove(args: Namespace) -> None:
+    from ..write import edits
+
+    options = taken(args, "split", "dry_run", "workers")
+    report = edits.remove(args.dir, _poses(args), _listed(args.columns), **options, progress=not args.dry_run)
+    print(report if args.dry_run else f"{args.dir}: {report}")
+
+
+def diff(args: Namespace) -> None:
+    from ..tools.diff import diff
+
+    found = diff(args.old, args.new, split=args.split, token=args.token)
+    print(json.dumps(vars(found), indent=1) if args.json else found)
 
 
 def index(args: Namespace) -> None:
-    from ..write import reindex
+    from ..write import edits
 
-    count = reindex.index(args.dir, args.force, workers=args.workers, progress=True)
+    count = edits.index(args.dir, args.force, workers=args.workers, progress=True)
     print(f"{args.dir}: indexed {counted(count, 'shard')}.")
+
+
+def cache(args: Namespace) -> None:
+    from ..tools import cache
+
+    print(cache.run(args.action, args.source, **taken(args, "folder", "limit", "pixels", "split", "revision", "token")))
 
 
 def info(args: Namespace) -> None:
     from ..tools import info
 
-    found = info.summary(_located(args))
+    found = info.info(_located(args))
     print(json.dumps(found, indent=1) if args.json else info.summary_text(found))
 
 
@@ -97,7 +113,7 @@ def verify(args: Namespace) -> bool:
     from ..tools.verify import verify
 
     with _executor(args.scheduler) as executor:
-        report = verify(_located(args), **_taken(args, "decode", "workers"), executor=executor, progress=not args.json)
+        report = verify(_located(args), **taken(args, "decode", "workers"), executor=executor, progress=not args.json)
     print(json.dumps(report.as_dict(), indent=1) if args.json else report)
     return report.ok
 
@@ -120,40 +136,11 @@ def unpack(args: Namespace) -> None:
     print(f"{args.dest}: {counted(count, 'file')}.")
 
 
-def publish(args: Namespace) -> None:
-    from ..hub import publishing
-
-    options = _taken(args, "private", "script_branch", "revision", "license", "dry_run", "delete_missing", "token")
-    print(publishing.publish(args.dir, args.repo_id, **options, progress=True))
-
-
-def pack_and_upload(args: Namespace) -> None:
-    from ..format.manifest import Manifest
-    from ..hub.branch import Branch
-    from ..write import appending, destination
-
-    _pack_options(args)
-    appending.check_options(args.layout, args.poses_per_shard)
-    branch = Branch(args.repo_id, args.revision, args.token)
-    if not os.path.isdir(args.src):
-        raise MissingError(f"{args.src} is no folder.")
-    if not args.dry_run:
-        branch.prepare(args.private)  # Hours of packing must not end at a missing token.
-    with (
-        contextlib.nullcontext(args.shard_dir)
-        if args.shard_dir
-        else tempfile.TemporaryDirectory(prefix="pose-shards-") as folder
-    ):
-        layout = args.layout or (destination.Destination(folder).root_manifest() or Manifest()).layout or "webdataset"
-        pack(Namespace(**vars(args) | {"dest": folder, "layout": layout, "dry_run": False}))
-        publish(Namespace(**vars(args), dir=folder))
-
-
 def import_rec(args: Namespace) -> None:
     from ..convert import import_rec
 
     report = import_rec.import_rec(
-        args.src, args.dest, **_taken(args, "poses_per_shard", "layout", "split", "replace", "workers"), progress=True
+        args.src, args.dest, **taken(args, "poses_per_shard", "layout", "split", "replace", "workers"), progress=True
     )
     print(f"{args.dest}: {report}")
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from ..errors import MissingError, abbreviate, warn
 from ..format import shards_csv
-from ..naming import discover_poses, gaps
+from ..naming import discover_poses
 from ..naming.matching import natural
 from ..storage import local
 from ..storage.local import LocalStore, PathLike
-from ..storage.workers import Runner
-from ..write import appending, numbering
-from ..write.destination import Destination
+from ..write.pack import loose_poses, survey
 from ..write.poses import checked_id
+from ..write.split_folder import SplitFolder
+from ..write.transaction import Transaction
 
 
 def pack_to_shards(
@@ -30,7 +30,7 @@ def pack_to_shards(
 
     Poses that are already in a shard stay there. `index_csv` also merges the rows into that file, by shard name.
     """
-    appending.check_options(None, shard_size)
+    change = Transaction(shard_dir, poses_per_shard=shard_size, progress=False)
     findings, ids = discover_poses.Findings(), []
     for pose_id, folder in items:
         path = os.path.abspath(folder)
@@ -38,25 +38,20 @@ def pack_to_shards(
             raise MissingError(f"{folder}, the folder of pose {pose_id}, is missing, so nothing was written.")
         ids.append(checked_id(pose_id))
         findings.add_folder(path, list(findings.walk(path)), modalities)
-    poses = numbering.with_ids(list(zip(ids, findings.poses, strict=True)))
+    poses, report = loose_poses(findings.poses, ids), change.report
     if not poses:
         return []
-    seen, report = (
-        gaps.survey(findings.poses, "tree"),
-        appending.PackReport(junk=findings.junk, excluded=findings.excluded),
-    )
+    seen, report.junk, report.excluded = survey(findings.poses, change.folder, None), findings.junk, findings.excluded
     if seen.gaps:
         warn(f"{abbreviate(seen.gaps_text())}. Those rows have None there.")
     if index_csv is not None:
         _rows_of(index_csv)  # A file that cannot be merged stops the call before it writes.
-    with Destination(shard_dir) as destination, Runner(None, None, False) as runner:
-        appending.adopt_older_tars(destination, runner)
-        settings = appending.settings_of(destination, None, shard_size)
-        appending.append(destination, settings, appending.by_shard(poses, settings), False, runner, report)
+    with change:
+        change.put(poses)
+        change.commit()
         if index_csv is not None:
             # A shard that an interrupted call wrote is merged too.
-            touched = {appending.shard_name(pose.id // settings.poses_per_shard) for pose in poses}
-            _merge(os.path.abspath(index_csv), destination, touched)
+            _merge(os.path.abspath(index_csv), change.folder, {change.settings.shard_of(pose.id) for pose in poses})
     if log:
         log(f"{shard_dir}: {report}")
     return report.shards
@@ -68,12 +63,12 @@ def _rows_of(path: PathLike) -> dict[str, dict[str, Any]]:
     return {os.path.basename(name): row for name, row in rows.items()}
 
 
-def _merge(path: str, destination: Destination, names: set[str]) -> None:
+def _merge(path: str, split: SplitFolder, names: set[str]) -> None:
     folder = os.path.dirname(path)
     with local.writing(path):
         os.makedirs(folder, exist_ok=True)
-        with local.locked(path + ".lock"), destination.lock(), tempfile.TemporaryDirectory(dir=folder) as staging:
-            rows, manifest = _rows_of(path), destination.settled()
+        with local.locked(path + ".lock"), split.lock(), tempfile.TemporaryDirectory(dir=folder) as staging:
+            rows, manifest = _rows_of(path), split.settled()
             for entry in manifest.shards if manifest else ():
                 if entry.name in names:
                     rows[entry.name] = rows.get(entry.name, {}) | shards_csv.row_of(entry)

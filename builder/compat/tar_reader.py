@@ -17,6 +17,7 @@ from ..format import tar
 from ..format.index import Index
 from ..shards import indexing
 from ..shards import shard_set as shard_sets
+from ..shards.indexed_shard import IndexedShard
 from ..shards.shard import Shard
 from ..storage.local import LocalFile, LocalStore, PathLike
 
@@ -67,7 +68,7 @@ class TarFileReader:
         manifest = shard_sets.read_manifest(store, "")
         entry = next((each for each in manifest.shards if each.name == name), None) if manifest else None
         if entry and not entry.compressed:
-            self._shard = Shard(store, "", name, entry)
+            self._shard = IndexedShard(store, "", entry)
             self._shard.local()
             index = self._shard.index
             if index_file is not None and os.fspath(index_file) != find_index_file(self._label):

@@ -16,10 +16,10 @@ from ..errors import DamagedError, MissingError, UsageError, abbreviate, warn
 from ..format import recordio
 from ..format.recordio import Record
 from ..storage.local import PathLike
-from ..storage.workers import Runner
-from ..write import appending
-from ..write.destination import Destination
-from ..write.poses import HeldPose, Pose
+from ..write.pack import Layout
+from ..write.poses import HeldFiles, Pose
+from ..write.reports import PackReport
+from ..write.transaction import Transaction
 from .rec_builders import LARGEST_EXACT
 
 _RECORD = np.dtype([("offset", "i8"), ("key", "u8"), ("pose", "i8")])
@@ -29,28 +29,28 @@ def import_rec(
     src: PathLike,
     dest: PathLike,
     poses_per_shard: int | None = None,
-    layout: str | None = None,
+    layout: Layout | None = None,
     split: str = "train",
     replace: bool = False,
     workers: int | None = None,
     *,
     progress: bool | None = None,
-) -> appending.PackReport:
+) -> PackReport:
     """`src` is a .rec file or its folder. Each identity of a grouped set becomes a pose, or else each record."""
-    appending.check_options(layout, poses_per_shard)
-    path, report = _rec_file(src), appending.PackReport()
+    change = Transaction(
+        dest, split, poses_per_shard, layout, "replace" if replace else "add", workers=workers, progress=progress
+    )
+    path = _rec_file(src)
     try:
         records, grouped = _table(path)
     except OSError as error:
         raise MissingError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
-    with Destination(dest, split) as destination, Runner(workers, None, progress) as runner:
-        appending.adopt_older_tars(destination, runner)
-        settings = appending.settings_of(destination, layout, poses_per_shard)
-        numbers, starts = np.unique(records["pose"] // settings.poses_per_shard, return_index=True)
-        parts = np.split(records, starts[1:])
-        batches = {number: _Records(path, part, grouped) for number, part in zip(numbers.tolist(), parts, strict=True)}
-        appending.append(destination, settings, batches, replace, runner, report)
-    return report
+    with change:
+        numbers, starts = np.unique(records["pose"] // change.settings.poses_per_shard, return_index=True)
+        for number, part in zip(numbers.tolist(), np.split(records, starts[1:]), strict=True):
+            change.put_shard(number, _Records(path, part, grouped))
+        change.commit()
+    return change.report
 
 
 def _rec_file(src: PathLike) -> str:
@@ -182,7 +182,7 @@ class _Records:
                         files[f"labels/view_{view:02d}.npy"] = npy.dumps(np.array(record.label, np.float32))
                 if self.grouped:
                     files["label.cls"] = b"%d" % pose_id
-                yield HeldPose(pose_id, tuple(files), list(files.values()))
+                yield Pose(pose_id, tuple(files), HeldFiles(list(files.values())))
 
     def _read(self, file: IO[bytes], offset: int, key: int) -> Record:
         file.seek(offset)

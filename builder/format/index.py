@@ -132,7 +132,7 @@ def _inflate(packed: bytes) -> bytes:
     return raw
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=16)
 def _unpack_list(packed: bytes, length: int, kinds: tuple[str, ...]) -> tuple[Any, ...]:
     try:
         items = json.loads(_inflate(packed))

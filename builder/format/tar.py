@@ -4,6 +4,7 @@
 """
 
 import bz2
+import contextlib
 import gzip
 import lzma
 import posixpath
@@ -164,6 +165,17 @@ def _parse(block: bytes) -> tuple[str, int, bytes, str]:
         raise ValueError("a negative size")
     folder = _text(prefix) + "/" if magic == b"ustar\0" and prefix[0] else ""
     return folder + _text(name), length, kind, _text(link)
+
+
+def names_in(data: bytes) -> list[str]:
+    """The short names of the files whose headers are in a part of a tar that starts at a block."""
+    names = []
+    for at in range(0, len(data) - BLOCK, BLOCK):
+        if data[at + 257 : at + 262] == b"ustar":
+            with contextlib.suppress(ValueError):
+                name, _, kind, _ = _parse(data[at : at + BLOCK])
+                names += [name] * (kind in b"0\0" and len(name) < 100)
+    return names
 
 
 def _extension(kind: bytes, data: bytes) -> dict[str, str]:

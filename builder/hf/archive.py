@@ -1,4 +1,4 @@
-"""The members of a tar that has no index, from `iter_archive`, held against a strict scan of its headers.
+"""The members of a tar that has no index, from `iter_archive`, checked against a strict walk of its headers.
 
 Alone, `iter_archive` skips links and some names, and ends quietly at a cut. What it does not bring is read by offset.
 """
@@ -14,6 +14,8 @@ _MOST_HELD_BYTES = 64 << 20
 
 
 class Archive:
+    """For a tar on this machine, whose headers have been scanned."""
+
     def __init__(self, shard: Shard, wanted: Collection[int], iter_archive: IterArchive) -> None:
         self._shard = shard
         self._numbers = {name: member for member, name in enumerate(shard.index.names())}
@@ -22,7 +24,7 @@ class Archive:
         self._held: dict[int, bytes] = {}
         self._held_bytes, self._position = 0, -1
 
-    def get(self, member: int) -> bytes:
+    def fetch(self, _: Shard, member: int) -> bytes:
         index = self._shard.index
         if index.offsets[member] - self._position < _MOST_HELD_BYTES:
             self._advance(index.offsets[member])

@@ -1,117 +1,172 @@
-"""The features of a load, and rows in the encoded form that `datasets` takes from a builder."""
+"""The features of a table, and its rows in the encoded form that `datasets` takes from a builder."""
 
-import json
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import datasets
 import numpy as np
 
+from .. import limits
 from ..codecs import images, registry
-from ..errors import ShardError, UsageError, abbreviate
+from ..codecs.fields import UNREADABLE
+from ..errors import DamagedError, DecodeError, LimitError, MissingError, UsageError, abbreviate
 from ..format import arrow_types
-from ..format import schema as schemas
-from ..format.schema import Schema
-from ..read.columns import Output, fields_inside
-from ..read.rows import Getter, RowMaker
-from ..shards.shard import Shard
+from ..read import decoding, fetching
+from ..read.columns import Column
+from ..read.decoding import Fetch
+from ..read.row_table import Location, Member, Row, RowTable
+from ..shards.shard import DATA_FAULTS
+from . import pil_images
 from .features import PoseMember, stored
 
-_PYTHON_DTYPES = ("int", "float", "bool", "list", "bytes")
+_PLAIN = {"str": "string", "int": "int64", "float": "float64", "bool": "bool"}
 _LIST = getattr(datasets, "List", datasets.Sequence)
+_FIXED = {
+    "key": "string",
+    "pose_id": "int64",
+    "view": "string",
+    "views": ["string"],
+    "frames": ["int64"],
+    "source": "int64",
+}
 
 
-class EncodedRowMaker(RowMaker):
-    """Each output has a form: "bytes", "value" (a plain Arrow value), "image" (datasets.Image) or "member"."""
+class RowEncoder:
+    """Each column has a form: "bytes", "value" (a plain Arrow value), "image" (datasets.Image) or "member"."""
 
-    def __init__(self, outputs: Sequence[Output], schema: Schema, flat: bool, options: Any) -> None:
-        super().__init__(outputs, options.rows == "pose", options.decode)
+    def __init__(self, table: RowTable, images: str, arrays: str, skipping: bool) -> None:
+        self._columns, self._skipping = table.columns, skipping
         self._forms: dict[str, str] = {}
-        self._suspect = {out.name for out in outputs if schemas.has_unreadable(schema[out.column])}
-        self._images = {out.name for out in outputs if set(schema[out.column]["endings"]) <= images.FORMATS.keys()}
-        self._skipping = options.on_bad_files != "error"
-        self._names: tuple[Shard | None, Sequence[str]] = (None, ())
-        text = datasets.Value("string")
-        features: dict[str, Any] = {"key": text}
-        if not flat:
-            features |= {
-                "pose_id": datasets.Value("int64"),
-                **({"views": _LIST(text)} if self.by_pose else {"view": text}),
-            }
-        for output in outputs:
-            self._forms[output.name], feature = _form(output, schema[output.column], options)
-            if self.by_pose and not output.shared:
+        self._suspect = {
+            name
+            for name, column in table.columns.items()
+            if any(field["dtype"] == UNREADABLE for field in column.fields)
+        }
+        features = {name: _feature(_FIXED.get(name, "int64")) for name in table.fixed}
+        for name, column in table.columns.items():
+            as_pil = images == "pil" and _fits_pil(table, column)
+            self._forms[name], feature = _form(name, column, as_pil, arrays)
+            if column.many:
                 feature = (
                     PoseMember(True, True, feature.python_paths)
                     if isinstance(feature, PoseMember)
                     else _list_of(feature)
                 )
-            features[output.name] = feature
+            features[name] = feature
         self.features = datasets.Features(features)
 
-    def for_one_pass(self) -> "EncodedRowMaker":
-        """Passes that `datasets` interleaves each keep the member names of their own shard."""
-        twin = object.__new__(EncodedRowMaker)
-        vars(twin).update(vars(self))
-        return twin
+    def encode(self, location: Location, fetch: Fetch) -> Row:
+        _check_size(location)
+        # Steps, such as a crop, work on values, so those rows are decoded now and encoded again.
+        row = decoding.row(location, fetch) if location.steps else dict(location.row)
+        for name, column in self._columns.items():
+            cell: Callable[[str, Any, Fetch], Any] = self._value if location.steps else self._member
+            row[name] = [cell(name, each, fetch) for each in row[name]] if column.many else cell(name, row[name], fetch)
+        return row
 
-    def _cell(self, shard: Shard, member: int, get: Getter, output: Output, decoded: dict[int, Any]) -> Any:
-        form = self._forms[output.name]
-        if member < 0 or form == "bytes":
-            return None if member < 0 else get(member)
-        if form == "value" or output.inside:
-            value = super()._cell(shard, member, get, output, decoded)
-            return _native(value, self.by_pose) if form == "value" else stored(value)
-        data = get(member)
-        # `datasets` decodes later, where a row can no longer be left out, and where Pillow does not name the member.
-        if output.name in self._suspect or (self._skipping and shard.entry is None):
-            self.value(shard, member, data)
-        elif form == "image" or (self._skipping and output.name in self._images):
-            try:
-                images.check(data)
-            except ShardError as error:
-                raise shard.undecodable(member, error) from None
+    def _value(self, name: str, value: Any, _: Fetch) -> Any:
+        form = self._forms[name]
+        if value is None or form == "member":
+            return stored(value)
         if form == "image":
-            return {"bytes": data, "path": None}
-        if self._names[0] is not shard:
-            self._names = shard, shard.index.names()
-        return {"bytes": data, "path": f"{shard.folder}{shard.name}: {self._names[1][member]}"}
+            return _image(pil_images.from_pixels(value), f"A {name}")
+        if type(value) is int and not -(1 << 63) <= value < 1 << 63:
+            raise UsageError(f"{name} holds {value}, which Arrow's 64 bits cannot. Load its whole file instead.")
+        return _native(value, self._columns[name].many)
+
+    def _member(self, name: str, member: Member | None, fetch: Fetch) -> Any:
+        if member is None:
+            return None
+        form, (shard, number, column) = self._forms[name], member
+        if form == "bytes":
+            return fetch(shard, number)
+        if form == "value" or column.inside or column.has_own_decoders:
+            return self._value(name, decoding.value(member, fetch), fetch)
+        data, codec = fetch(shard, number), decoding.codec_of(member)
+        # `datasets` decodes later, where a row can no longer be left out, and where Pillow does not name the member.
+        if name in self._suspect or (self._skipping and shard.entry is None):
+            decoding.decoded(member, codec, data)
+        path = f"{shard.folder}{shard.name}: {shard.index.names()[number]}"
+        try:
+            if form == "image":
+                return _image(pil_images.from_file(data), path)
+            if self._skipping and codec.feature == "image":
+                images.check(data)
+        except (DecodeError, DamagedError, LimitError, MissingError) as error:
+            raise shard.undecodable(number, error) from None
+        return {"bytes": data, "path": path}
 
 
-def _form(output: Output, column: schemas.Column, options: Any) -> tuple[str, Any]:
-    extensions = set(column["endings"])
-    if not options.decode or (
-        not output.inside and all(registry.codec_for(extension).decode is bytes for extension in extensions)
+def _image(data: bytes | None, title: str) -> dict[str, Any]:
+    if data is None:
+        raise UsageError(f"{title} has values that no PIL image can hold. Load with images='numpy'.")
+    return {"bytes": data, "path": None}
+
+
+def _check_size(location: Location) -> None:
+    for name, cell in location.row.items():
+        if type(cell) is list:
+            size = sum(each.shard.index.sizes[each.number] for each in cell if type(each) is Member)
+            if size > limits.MEMBER_BYTES:
+                raise LimitError(
+                    f"{location.row['key']} has {size:,} bytes of {name}, and Arrow holds {limits.MEMBER_BYTES:,} "
+                    "in one column of a row. Read it with rows='view', with fewer views=, or with ShardReader."
+                )
+
+
+def _fits_pil(table: RowTable, column: Column) -> bool:
+    """Whether a column holds images, and PIL can hold their values."""
+    if column.inside or column.has_own_decoders or registry.feature_of(column.codecs.values()) != "image":
+        return False
+    fields = [field for field in column.fields if field["dtype"] != UNREADABLE]
+    if not all(pil_images.fits(each["dtype"], each[end]) for each in fields for end in ("min_shape", "max_shape")):
+        return False
+    # The first release's schemas call 16-bit colour uint8, and give a TIFF one page. So the first file has a say.
+    extensions = column.codecs.keys()
+    colour = any(len(field["min_shape"]) == 3 for field in fields)
+    if not column.decode or not (
+        extensions & {"tif", "tiff", "gif", "webp"} or (colour and extensions & {"png", "ppm"})
     ):
-        return "bytes", datasets.Value("binary")
-    if not output.inside and extensions in ({"txt"}, {"cls"}):
-        return "value", datasets.Value("string" if extensions == {"txt"} else "int64")
-    if not output.inside and extensions <= images.FORMATS.keys() and options.images == "pil":
-        return "image", datasets.Image()
-    fields, troubles = fields_inside(column, output.inside), list[arrow_types.Trouble]()
-    kind = arrow_types.type_of(output.name, fields, troubles)
-    troubles = [each for each in troubles if each.cause != arrow_types.PICKLED]
-    if options.arrays == "arrow":
-        if lossy := [each for each in troubles if each.cause != arrow_types.BIG_ENDIAN]:
-            raise UsageError(
-                f"arrays='arrow' cannot hold {abbreviate(lossy)} exactly. "
-                "Leave those out with columns=, or use arrays='numpy'."
-            )
-        return "value", _feature(kind)
-    changes = any(
-        0 in field["min_shape"][:-1] or field["dtype"].startswith("|S") or (field["dtype"] == "null" and field["path"])
-        for field in fields
+        return True
+    shards = (
+        shard for each in table.sets for shard in each.opened.shards if shard.entry and not shard.entry.compressed
     )
-    # An array of booleans is called "bool" too, and has a shape or lies in an npz.
-    python = [
-        field["path"]
-        for field in fields
-        if field["dtype"] in _PYTHON_DTYPES
-        and not field["min_shape"]
-        and not (field["dtype"] == "bool" and extensions == {"npz"})
-    ]
-    unknown_json = not fields and extensions == {"json"}
-    return "member", PoseMember(python_paths=None if changes or troubles else json.dumps(unknown_json or python))
+    with contextlib.suppress(*DATA_FAULTS):
+        if shard := next((shard for shard in shards if column.stored in shard.schema), None):
+            first = next(member for member in shard.index.column(column.stored) if member >= 0)
+            return pil_images.fits(*images.describe(fetching.directly(shard, first)))
+    return True
+
+
+def _form(name: str, column: Column, as_pil: bool, arrays: str) -> tuple[str, Any]:
+    whole = "member" if column.inside else registry.feature_of(column.codecs.values())
+    if not column.decode or whole == "binary":
+        return "bytes", datasets.Value("binary")
+    if as_pil:
+        return "image", datasets.Image()
+    if whole in ("string", "int64"):
+        return "value", datasets.Value(whole)
+    is_json = column.codecs.keys() == {"json"}
+    # In an npz, only text comes as a Python value. A number there is an array, and keeps its dtype.
+    kinds = {(field["dtype"], *field["path"], *field["min_shape"]) for field in column.fields} - {("null",)}
+    if (
+        column.inside
+        and len(kinds) == 1
+        and len(kind := kinds.pop()) == 1
+        and kind[0] in (_PLAIN if is_json else ["str"])
+    ):
+        return "value", datasets.Value(_PLAIN[kind[0]])
+    if arrays != "arrow":
+        return "member", PoseMember(python_paths="true" if is_json else "[]")
+    troubles = [] if column.fields else [arrow_types.Trouble(name, "its types are not known")]
+    arrow_type = arrow_types.type_of(name, column.fields, troubles)
+    if lossy := [each for each in troubles if each.cause not in (arrow_types.PICKLED, arrow_types.BIG_ENDIAN)]:
+        raise UsageError(
+            f"arrays='arrow' cannot hold {abbreviate(lossy)} exactly. "
+            "Leave those out with columns=, or use arrays='numpy'."
+        )
+    return "value", _feature(arrow_type)
 
 
 def _feature(kind: arrow_types.Type) -> Any:

@@ -1,6 +1,6 @@
 """`PoseMember`: the `datasets` feature that keeps a file as its bytes, and so every dtype, shape and bit."""
 
-import json
+import copy
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -10,15 +10,11 @@ import pyarrow as pa
 from datasets.features.features import register_feature
 
 from ..codecs import npy, npz, registry
-from ..codecs.fields import Path
-from ..errors import ShardError, UsageError
+from ..errors import ShardError
 from ..shards.shard import undecodable
+from .write_back import Kinds
 
 _STORAGE = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})
-_WOULD_CHANGE = (
-    "`datasets` would write a decoded column back through Arrow, which would change some of its values. Give `map` "
-    "that column with input_columns=[...], and choose or rename columns with columns= when you load."
-)
 
 
 def stored(value: Any) -> dict[str, Any] | None:
@@ -40,9 +36,8 @@ def _is_stored(value: Any) -> bool:
 class PoseMember:
     """A file, decoded by its extension when a row is read. With `many`, a list of them: one for each view of a pose.
 
-    A cached `map` writes the values that its function looked at back through Arrow, without asking the feature to
-    encode them. `python_paths` lets `cast_storage` rebuild them: it lists, as JSON, the paths of the values that are
-    no arrays, or is "true" if none is. It is None if Arrow would change some value of this column.
+    `python_paths` matters only where `map` fills the column without reading it: unless it is "[]" or None, lists stay
+    lists and do not become arrays. Saved datasets name these fields.
     """
 
     many: bool = False
@@ -52,6 +47,26 @@ class PoseMember:
     dtype: ClassVar[str] = "dict"
     _type: str = field(default="PoseMember", init=False, repr=False)
 
+    def __post_init__(self) -> None:
+        self._kinds, self._has_written = Kinds(), False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PoseMember":
+        """`map` decodes with one copy and writes with another. The result's copy starts afresh: its values are new."""
+        twin = copy.copy(self)
+        if self._has_written:
+            twin.__post_init__()
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_has_written": False}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__post_init__()  # For a pickle of the first release.
+        vars(self).update(state)
+
+    def flatten(self) -> "PoseMember":
+        return self
+
     def __call__(self) -> pa.DataType:
         return pa.list_(_STORAGE) if self.many else _STORAGE
 
@@ -59,7 +74,10 @@ class PoseMember:
         return list(map(stored, value)) if self.many else stored(value)
 
     def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
-        return list(map(_decoded, value)) if self.many else _decoded(value)
+        values = list(map(_decoded, value if self.many else [value]))
+        for each in values:
+            self._kinds.note(each)
+        return values if self.many else values[0]
 
     def cast_storage(self, storage: pa.Array) -> pa.Array:
         """A TypeError tells `datasets` that the column now holds something else, for which it finds a type itself."""
@@ -68,14 +86,13 @@ class PoseMember:
         kind = storage.type.value_type if self.many and pa.types.is_list(storage.type) else storage.type
         if pa.types.is_null(kind) or (pa.types.is_struct(kind) and {each.name for each in kind} == {"bytes", "path"}):
             return storage if storage.type == self() else pa.array(storage.to_pylist(), self())
-        if self.python_paths is None:
-            raise UsageError(_WOULD_CHANGE)
-        paths = json.loads(self.python_paths)
-        python = None if paths is True else {tuple(path) for path in paths}
+        self._has_written = True
+        rebuilt = self._kinds.rebuilder(self.python_paths not in ("[]", None)).value
         if self.many:
-            rows = [[stored(_rebuilt(item, (), python)) for item in row] if row.is_valid else None for row in storage]
-            return pa.array(rows, self())
-        return pa.array([stored(_rebuilt(row, (), python)) for row in storage], self())
+            return pa.array(
+                [[stored(rebuilt(item)) for item in row] if row.is_valid else None for row in storage], self()
+            )
+        return pa.array([stored(rebuilt(row)) for row in storage], self())
 
 
 def _decoded(value: Any) -> Any:
@@ -85,30 +102,6 @@ def _decoded(value: Any) -> Any:
         return registry.codec_for(value["path"].rpartition(".")[2].lower()).decode(value["bytes"])
     except ShardError as error:
         raise undecodable(value["path"], error) from None
-
-
-def _rebuilt(scalar: pa.Scalar, path: Path, python: set[Path] | None) -> Any:
-    """Arrow gives every row all the keys of the column, so a key that is null was not there."""
-    if python is None or not scalar.is_valid:
-        return scalar.as_py()
-    if pa.types.is_struct(scalar.type):
-        return {key: _rebuilt(item, (*path, key), python) for key, item in scalar.items() if item.is_valid}
-    if path in python:
-        is_list = pa.types.is_list(scalar.type)
-        return [_rebuilt(item, (*path, None), python) for item in scalar] if is_list else scalar.as_py()
-    values, shape = pa.array([scalar], scalar.type), list[int]()
-    while pa.types.is_list(values.type):
-        lengths = np.unique(values.value_lengths())
-        if len(lengths) != 1 or values.null_count:
-            raise TypeError("the lists make no array")
-        values, shape = values.flatten(), [*shape, int(lengths[0])]
-    if pa.types.is_null(values.type) and not len(values):
-        raise UsageError(_WOULD_CHANGE)  # An empty array has lost its shape and its dtype.
-    if pa.types.is_string(values.type):
-        return np.array(values.to_pylist()).reshape(shape) if shape else scalar.as_py()
-    if values.null_count or not pa.types.is_primitive(values.type):
-        raise TypeError(f"{values.type} makes no array")
-    return values.to_numpy(zero_copy_only=False).reshape(shape)
 
 
 with warnings.catch_warnings():

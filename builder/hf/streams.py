@@ -1,125 +1,156 @@
 """The rows of a split, cut into the units that `datasets` deals to workers and nodes."""
 
+import contextlib
+import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
-from datasets.iterable_dataset import ExamplesIterable
 
 from ..errors import NamingError, abbreviate
 from ..read import fetching
-from ..read.rows import Getter, Numbering, Row, Skipper
+from ..read.decoding import Skipper
+from ..read.row_table import Location, Row, RowTable
+from ..read.stored_rows import StoredRows
+from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, Shard
+from . import remote_archive
 from .archive import Archive, IterArchive
-from .encoded_rows import EncodedRowMaker
+from .encoded_rows import RowEncoder
+from .remote_archive import Scattered, Transfer
 
-# Rows of indexed shards, or the number of a tar that is read as a whole.
-Unit = range | int
-# Most counts of workers and of nodes divide this, and `datasets` deals whole units only then.
+Position = tuple[int, int]  # A unit's place among the units of a pass, and a row's place in that unit.
+# `datasets` splits a stream evenly only if the worker count divides the number of units. 192 suits most counts.
 _UNITS = 192
 
 
 @dataclass
-class Stream:
-    shards: Sequence[Shard]
-    maker: EncodedRowMaker
-    on_bad_files: str
-    iter_archive: IterArchive
-    known_columns: frozenset[str] | None  # If the features come from the first tar alone, and all columns are wanted.
+class TableStream:
+    """Rows that can be read by number. A unit is a range of them."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Stream":
+    table: RowTable
+    encoder: RowEncoder
+    on_bad_files: str
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self
 
-    def units(self) -> list[Unit]:
-        if not all(shard.entry and not shard.entry.compressed for shard in self.shards):
-            return list(range(len(self.shards)))
-        rows = len(Numbering(self.shards, self.maker.by_pose))
-        count = max(min(rows, _UNITS * -(-len(self.shards) // _UNITS)), 1)
-        length, longer = divmod(rows, count)
+    @property
+    def fingerprint(self) -> str:
+        return self.table.fingerprint
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        return [shard for each in self.table.sets for shard in each.opened.shards]
+
+    def units(self) -> list[Any]:
+        count = max(min(len(self.table), _UNITS * -(-len(self.shards) // _UNITS)), 1)
+        length, longer = divmod(len(self.table), count)
         return [range(*pair) for pair in itertools.pairwise(n * length + min(n, longer) for n in range(count + 1))]
 
-    def rows(self, units: Sequence[Unit], first: int = 0, skip: int = 0) -> Iterator[tuple[int, int, Row]]:
-        """From row `skip` of unit `first` on: each row, after its unit's position and its own in that unit."""
-        maker, skipper = self.maker.for_one_pass(), Skipper(self.on_bad_files)
-        fetch = self._by_offset if units and isinstance(units[0], range) else self._by_archive
-        for (unit, position), (shard, number, get) in fetch(units, first, skip, skipper):
-            try:
-                row = maker.make(shard, maker.lines(shard.index, number), get)
-            except DATA_FAULTS as error:
-                skipper.skip(error)
-            else:
-                yield unit, position, row
+    def rows(self, units: Sequence[Any], start: Position = (0, 0), epoch: int = 0) -> Iterator[tuple[Position, Row]]:
+        """Each row from `start` on, after its position."""
+        first, skip = start
+        places = ((at, n) for at in range(first, len(units)) for n in range(skip if at == first else 0, len(units[at])))
+        return self.tagged((((at, n), units[at][n]) for at, n in places), epoch)
+
+    def tagged(self, numbers: Iterator[tuple[Any, int]], epoch: int) -> Iterator[tuple[Any, Row]]:
+        skipper, (tags, ahead) = Skipper(self.on_bad_files), itertools.tee(numbers)
+        fetched = fetching.in_order(self.table, (number for _, number in ahead), epoch)
+        pairs = zip(fetched, tags, strict=True)
+        yield from skipper.good(((tag, *found[1:]) for found, (tag, _) in pairs), self.encoder.encode)
         skipper.report()
 
-    def _members(self, shard: Shard, number: int) -> list[int]:
-        return self.maker.members(shard.index, self.maker.lines(shard.index, number))
 
-    def _by_offset(
-        self, units: Any, first: int, skip: int, _: Skipper
-    ) -> Iterator[tuple[tuple[int, int], tuple[Shard, int, Getter]]]:
-        def places() -> Iterator[tuple[int, int]]:
-            return (
-                (at, n) for at in range(first, len(units)) for n in range(skip if at == first else 0, len(units[at]))
-            )
+@dataclass
+class TarStream(TableStream):
+    """Tars that are read from start to end through `iter_archive`. A unit is a tar's number.
 
-        locate = Numbering(self.shards, self.maker.by_pose).locate
-        return zip(places(), fetching.ahead((locate(units[at][n]) for at, n in places()), self._members), strict=True)
+    `table` only says what the rows look like. With `fixed_columns`, it knows no more than the start of the first tar.
+    """
 
-    def _by_archive(
-        self, units: Any, first: int, skip: int, skipper: Skipper
-    ) -> Iterator[tuple[tuple[int, int], tuple[Shard, int, Getter]]]:
-        for at in range(first, len(units)):
-            shard, start = self.shards[units[at]], skip if at == first else 0
-            try:
-                self._check_columns(shard)
-                numbers = range(start, shard.count(self.maker.by_pose))
-                wanted = [member for number in numbers for member in self._members(shard, number)]
-                get = Archive(shard, wanted, self.iter_archive).get
-            except DATA_FAULTS as error:
-                skipper.skip_shard(error, shard, self.maker.by_pose)
-                continue
-            yield from (((at, number), (shard, number, get)) for number in numbers)
-            shard.release()
+    table: StoredRows
+    tars: Sequence[Shard]
+    iter_archive: IterArchive
+    fixed_columns: bool = False
+    heads: dict[int, list[bytes]] = field(default_factory=dict)  # The bytes of a tar that have already arrived.
 
-    def _check_columns(self, shard: Shard) -> None:
-        index = shard.index
-        if index.flat != ("pose_id" not in self.maker.features):
+    @property
+    def fingerprint(self) -> str:
+        options = self.table.options
+        marks = [
+            shard.index.names() if shard.store.local and shard.has_index and not shard.record else shard.version
+            for shard in self.tars
+        ]
+        return hashlib.sha256(repr((marks, options.rows, options.views)).encode()).hexdigest()[:16]
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        return self.tars
+
+    def units(self) -> list[Any]:
+        return list(range(len(self.tars)))
+
+    def rows(self, units: Sequence[Any], start: Position = (0, 0), epoch: int = 0) -> Iterator[tuple[Position, Row]]:
+        skipper, transfers = Skipper(self.on_bad_files), dict[int, Transfer]()
+        for at in reversed(range(start[0], len(units))):
+            shard = self.tars[units[at]]
+            if isinstance(shard, ScannedShard) and not (shard.store.local or shard.copies or shard.scanned):
+                transfers[at] = Transfer(shard, self.heads.get(units[at], []), transfers.get(at + 1))
+        try:
+            for at in range(start[0], len(units)):
+                shard, given = self.tars[units[at]], 0
+                skip = start[1] if at == start[0] else 0
+                try:
+                    for given, location, fetch in self._located(shard, transfers.get(at), skip, epoch):
+                        yield from skipper.good([((at, given - 1), location, fetch)], self.encoder.encode)
+                except DATA_FAULTS as error:
+                    skipper.skip_shard(error, shard, self.table.by_pose, given)
+                shard.release()
+                if transfer := transfers.pop(at, None):
+                    transfer.stop()
+        finally:
+            for transfer in transfers.values():
+                transfer.stop()
+        skipper.report()
+
+    def _located(
+        self, shard: Shard, transfer: Transfer | None, skip: int, epoch: int
+    ) -> Iterator[tuple[int, Location, Any]]:
+        """The rows of one tar after the first `skip`, each after the count of rows so far."""
+        given: dict[str, int] = {}  # How many members each row had.
+        if transfer and isinstance(shard, ScannedShard):
+            with contextlib.suppress(Scattered):
+                for piece in remote_archive.pieces(shard, transfer, self.iter_archive, self.table.opened.schema):
+                    for location in self._locations(piece, epoch):
+                        given[location.row["key"]] = len(list(location.members()))
+                        if len(given) > skip:
+                            yield len(given), location, type(piece).read
+                return
+            transfer.stop()
+        rest = []
+        for location in self._locations(shard, epoch):
+            if (members := given.get(location.row["key"])) is None:
+                rest.append(location)
+            elif members != len(list(location.members())):
+                raise NamingError(
+                    f"{shard.label} is not in sample order: files of {location.row['key']} come long after its others. "
+                    "Stream it with cache=True, which copies the tar first, or index it with `pose-shards index`."
+                )
+        rest = rest[(passed := max(skip - len(given), 0)) :]
+        wanted = [member.number for location in rest for member in location.members()]
+        fetch = Archive(shard, wanted, self.iter_archive).fetch
+        yield from ((count, location, fetch) for count, location in enumerate(rest, len(given) + passed + 1))
+
+    def _locations(self, shard: Shard, epoch: int) -> Iterator[Location]:
+        like, index = self.table, shard.index
+        if index.flat != like.opened.flat:
             raise NamingError(f"Some tars hold poses and some do not, such as {shard.label}. Keep them apart.")
-        if self.known_columns is not None and (new := sorted(set(index.columns) - self.known_columns)):
+        if self.fixed_columns and (new := sorted(set(index.columns) - set(like.opened.schema))):
             raise NamingError(
-                f"{shard.label} has the column {abbreviate(new)}, which the first tar lacks, and a stream's features "
-                "are fixed by then. Load without streaming, choose columns=, or give the tars a manifest with "
-                "`pose-shards index`."
+                f"{shard.label} has the column {abbreviate(new)}, which the start of the first tar lacks, and a "
+                "stream's features are fixed by then. Load without streaming, choose columns=, or give the tars a "
+                "manifest with `pose-shards index`."
             )
-
-
-class Examples(ExamplesIterable):
-    """Unlike the usual one, this resumes by position without reading what it skips, and reads ahead across units."""
-
-    def __init__(self, stream: Stream, units: list[Unit]) -> None:
-        super().__init__(stream.rows, {"units": units})
-        self._stream, self._units = stream, units
-
-    def __iter__(self) -> Iterator[tuple[str, Row]]:
-        state = self._state_dict or {"shard_idx": 0, "shard_example_idx": 0}
-        for unit, position, row in self._stream.rows(self._units, state["shard_idx"], state["shard_example_idx"]):
-            if self._state_dict:
-                self._state_dict.update(shard_idx=unit, shard_example_idx=position + 1)
-            yield row["key"], row
-        if self._state_dict:
-            self._state_dict.update(shard_idx=len(self._units), shard_example_idx=0)
-
-    def shuffle_data_sources(self, generator: np.random.Generator) -> "Examples":
-        units = [self._units[at] for at in deepcopy(generator).permutation(len(self._units))]
-        # With the longer units first, the shares of the nodes differ by one row at most.
-        return Examples(self._stream, sorted(units, key=lambda unit: -len(unit) if isinstance(unit, range) else 0))
-
-    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "Examples":
-        chosen = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
-        return Examples(self._stream, [self._units[at] for at in chosen if at < len(self._units)])
-
-    def reshard_data_sources(self) -> "Examples":
-        return Examples(self._stream, self._units)
+        table = StoredRows(like.source, like.split, like.options, like.opened._replace(shards=[shard])).with_views()
+        return (table.locate(number, epoch) for number in range(len(table)))

@@ -9,6 +9,8 @@ from ..format import shards_csv
 from ..format.manifest import Manifest
 from ..read import fetching
 from ..shards import shard_set as shard_sets
+from ..shards.indexed_shard import IndexedShard
+from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import Shard
 from ..storage.store import Store, tar_names
 from .branch import Listed, Upload
@@ -26,7 +28,7 @@ class RemoteSet:
                 self._add_listed(folder)
                 return
             if tars := tar_names(path for path in files if posixpath.dirname(path) == folder.rstrip("/")):
-                self.shards = {path: ("train", Shard(store, "", path, None)) for path in tars}
+                self.shards = {path: ("train", ScannedShard(store, "", path)) for path in tars}
                 return
 
     def _add_listed(self, root: str) -> None:
@@ -34,7 +36,7 @@ class RemoteSet:
             folder = root + shard_sets.folder_of(split)
             self.own |= {folder + manifests.NAME, folder + shards_csv.NAME}
             for entry in self._manifest(folder).shards:
-                shard = Shard(self.store, folder, entry.name, entry)
+                shard = IndexedShard(self.store, folder, entry)
                 self.shards[shard.path] = split, shard
                 self.own.add(folder + entry.index_name)
 
@@ -49,7 +51,7 @@ class RemoteSet:
         """Only tars that differ are looked into, through their indexes where they have one."""
         at_risk = dict(self.shards)
         for path in tars.keys() & self.files.keys() - at_risk.keys():
-            at_risk[path] = posixpath.dirname(path) or "train", Shard(self.store, "", path, None)
+            at_risk[path] = posixpath.dirname(path) or "train", ScannedShard(self.store, "", path)
         for split in sorted({split for split, _ in at_risk.values()}):
             ours = (
                 {shard.entry.sha256: shard for shard in local.splits[split].shards if shard.entry}

@@ -1,94 +1,94 @@
-"""`columns=`: which columns a row has, under which names, and how far inside a member they reach."""
+"""The columns of a row, and the fields inside them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..codecs import registry
+from ..codecs.fields import MOST_FIELDS
+from ..codecs.registry import Codec, Decoders, codec_for, codecs_for
 from ..errors import UsageError, abbreviate
 from ..format import schema as schemas
 from ..format.schema import Schema
 from ..naming.layouts import RESERVED
-from ..shards.shard import DATA_FAULTS, Shard
 
 Columns = Sequence[str] | Mapping[str, str] | None
 
 
-@dataclass(frozen=True)
-class Output:
-    name: str
-    column: str
-    inside: str  # A path of keys, joined by dots, or "" for the whole member.
-    shared: bool
+@dataclass(frozen=True, eq=False)
+class Column:
+    """What a row holds under one name."""
+
+    stored: str  # The column in the shards.
+    inside: str  # A path of keys, joined by dots, or "" for the whole file.
+    many: bool  # A row has a list: an item for each view of a pose, or for each frame of a clip.
+    decode: bool
+    codecs: Mapping[str, Codec]  # By extension.
+    fields: Sequence[dict[str, Any]]  # As the schema has them, with paths from here. Empty if they are not known.
+    computed: bool = False  # Its values are not simply those of the stored files, as after a crop.
+
+    @property
+    def has_own_decoders(self) -> bool:
+        return any(codec is not codec_for(extension) for extension, codec in self.codecs.items())
+
+    def at(self, path: str) -> "Column":
+        """The decoded value at a dotted path inside this column."""
+        fields = [
+            {**field, "path": field["path"][depth:]}
+            for field in self.fields
+            for depth in range(len(field["path"]) + 1)
+            if ".".join(map(str, field["path"][:depth])) == path
+        ]
+        return replace(self, inside=".".join(filter(None, (self.inside, path))), decode=True, fields=fields)
+
+    def may_have(self, path: str) -> bool:
+        opaque = any(field["dtype"] in ("object", "exr") for field in self.fields)
+        return opaque or not 0 < len(self.fields) < MOST_FIELDS or bool(self.at(path).fields)
 
 
-def outputs_of(schema: Schema, columns: Columns, shards: Sequence[Shard]) -> tuple[Output, ...]:
-    if columns is None:
-        columns = list(schema)
-    wanted = (
-        columns
-        if isinstance(columns, Mapping)
-        else {n: n for n in ([columns] if isinstance(columns, str) else columns)}
+def stored_columns(schema: Schema, by_pose: bool, decode: bool, decoders: Decoders | None) -> dict[str, Column]:
+    columns = {}
+    for name, stored in schema.items():
+        many = by_pose and not schemas.is_shared(stored)
+        column = Column(name, "", many, decode, codecs_for(stored["endings"], decoders), stored["fields"])
+        columns[name] = replace(column, fields=()) if column.has_own_decoders else column
+    return columns
+
+
+def as_mapping(columns: Iterable[str] | Mapping[str, str]) -> dict[str, str]:
+    """From each name in a row to its field."""
+    if isinstance(columns, Mapping):
+        return dict(columns)
+    return {name: name for name in ([columns] if isinstance(columns, str) else columns)}
+
+
+def resolve(field: str, columns: Mapping[str, Column], others: Iterable[str] = ()) -> tuple[str, str]:
+    """A field's column, and its path inside that. A mistyped field must not give a column of None."""
+    fitting = [name for name in columns if field == name or str(field).startswith(name + ".")]
+    if fitting:
+        name = max(fitting, key=len)
+        path = field[len(name) + 1 :]
+        if not path or columns[name].may_have(path):
+            return name, path
+    inner = (
+        schemas.field_name(name, each["path"])
+        for name in fitting or columns
+        for each in columns[name].fields
+        if each["path"] and None not in each["path"]
     )
-    outputs = []
-    for name, path in wanted.items():
-        if name in RESERVED and name == path and name not in schema:
-            continue
-        if name in RESERVED and name not in schema:
+    known = list(dict.fromkeys([*others, *columns, *inner]))
+    raise UsageError(f"There is no field {field!r}. The fields are {abbreviate(known, 40)}.")
+
+
+def chosen(stored: Mapping[str, Column], wanted: Columns) -> dict[str, Column]:
+    """The columns that `columns=` asks for."""
+    columns = {}
+    for name, field in as_mapping(list(stored) if wanted is None else wanted).items():
+        if name in RESERVED and name not in stored:
+            if name == field:
+                continue
             raise UsageError(f"A column cannot be called {name!r}: rows already have that.")
-        fitting = [column for column in schema if path == column or path.startswith(column + ".")]
-        if not fitting:
-            raise UsageError(f"There is no column {path!r}. The columns are {abbreviate(list(schema), 20)}.")
-        column = max(fitting, key=len)
-        output = Output(name, column, path[len(column) + 1 :], schemas.is_shared(schema[column]))
-        if output.inside and not _is_anywhere(output, schema[column], shards):
-            keys = list(dict.fromkeys(field["path"][0] for field in schema[column]["fields"] if field["path"]))
-            known = f" Its keys are {abbreviate(keys, 20)}." if keys else ""
-            raise UsageError(f"No {column} has the key {output.inside!r}.{known}")
-        outputs.append(output)
-    return tuple(outputs)
-
-
-def fields_inside(column: schemas.Column, inside: str) -> list[dict[str, Any]]:
-    """The schema's fields at and below a path of keys, with paths that start there."""
-    return [
-        {**field, "path": field["path"][depth:]}
-        for field in column["fields"]
-        for depth in range(len(field["path"]) + 1)
-        if ".".join(map(str, field["path"][:depth])) == inside
-    ]
-
-
-def _is_anywhere(output: Output, column: schemas.Column, shards: Sequence[Shard]) -> bool:
-    """A mistyped key must not give a column of None."""
-    if column["fields"]:
-        opaque = len(column["fields"]) >= schemas.MOST_FIELDS or any(
-            f["dtype"] in ("object", "exr") for f in column["fields"]
-        )
-        return opaque or bool(fields_inside(column, output.inside))
-    # Only headers were scanned. Nearly always the first member settles it.
-    faulty = False
-    for shard in shards:
-        index = shard.index
-        if output.column in index.columns:
-            for member in index.column(output.column):
-                try:
-                    decode = registry.codec_for(index.extensions[index.extension_of[member]]).decode
-                    if member >= 0 and dig(decode(shard.read(member)), output.inside) is not None:
-                        return True
-                except DATA_FAULTS:
-                    faulty = True  # Reading the row will name the fault.
-    return faulty
-
-
-def dig(value: Any, path: str) -> Any:
-    """The value at a path of keys, or None. A key may hold dots itself, and the longest one wins."""
-    if not path:
-        return value
-    if isinstance(value, dict):
-        key = path
-        while key:
-            if key in value:
-                return dig(value[key], path[len(key) + 1 :])
-            key = key.rpartition(".")[0]
-    return None
+        source, path = resolve(field, stored)
+        if path and not stored[source].decode:
+            raise UsageError(f"The column {name!r} reaches inside a file, which needs decode=True.")
+        columns[name] = stored[source].at(path) if path else stored[source]
+    return columns

@@ -10,16 +10,53 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from ..errors import UsageError, WriteError
 from ..naming import matching
-from .rows import Row
+from . import decoding, fetching, queries, scanning
+from .decoding import Skipper
+from .row_table import Row, RowTable, Subset
 
 KEYPOINTS = "\0keypoints"  # No column can have this name.
 
 _TILE, _GAP, _LINE, _MARGIN = 160, 6, 18, 96
-_MOST_VIEWS, _MOST_FRAMES = 12, 6
+_MOST_VIEWS, _MOST_FRAMES, _FLAT_SAMPLES = 12, 6, 8
 _PAPER, _INK, _EMPTY = (250, 250, 250), (30, 30, 30), (225, 225, 225)
 _RAMP = np.array([(255, 236, 130), (245, 140, 60), (190, 55, 115), (90, 40, 140), (25, 30, 90)])  # Near to far.
 _MASKS = re.compile(r"seg|mask|label|class|instance|part", re.IGNORECASE)
 _FONT = ImageFont.load_default(12)
+
+
+def of_poses(
+    table: RowTable, poses: int | str | Sequence[int | str] | None, keypoints: str | None, epoch: int
+) -> Image.Image:
+    if not len(table):
+        raise UsageError("There are no rows to show.")
+    if poses is None and "pose_id" not in table.fixed:
+        return draw([_view_rows(table, range(min(len(table), _FLAT_SAMPLES)), keypoints, epoch)])
+    poses = table.locate(0, epoch, ()).row["pose_id"] if poses is None else poses
+    try:
+        chosen = [
+            queries.Keys(table).of_pose(pose)
+            for pose in ([poses] if isinstance(poses, (int, str, np.integer)) else poses)
+        ]
+    except KeyError as error:
+        raise UsageError(error.args[0]) from None
+    return draw([_view_rows(table, numbers, keypoints, epoch) for numbers in chosen])
+
+
+def _view_rows(table: RowTable, numbers: Sequence[int], keypoints: str | None, epoch: int) -> list[Row]:
+    """A pose row is shown as its views, and a clip as its frames."""
+    rows = [row for _, row in Skipper("error").good(fetching.together(table, numbers, epoch), decoding.row)]
+    many = {name for name, column in table.columns.items() if column.many} | {KEYPOINTS}
+    if keypoints:
+        found = scanning.values(Subset(table, numbers), [keypoints], Skipper("error"))[1][keypoints]
+        rows = [row | {KEYPOINTS: points} for row, points in zip(rows, found, strict=True)]
+    if not {"views", "frames"} & set(table.fixed):
+        return rows
+    return [
+        {name: value[at] if name in many and isinstance(value, list) else value for name, value in row.items()}
+        | {"view": view}
+        for row in rows
+        for at, view in enumerate(row.get("views") or row["frames"])
+    ]
 
 
 def draw(groups: Sequence[Sequence[Row]]) -> Image.Image:

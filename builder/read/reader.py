@@ -1,65 +1,74 @@
 """`ShardReader`: rows by number or by key, straight from the tars."""
 
-import functools
-import itertools
-import math
+import copy
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import PIL.Image
 
-from ..errors import ConflictError, UsageError, abbreviate, one_of
+from ..codecs.registry import Decoders
+from ..errors import UsageError
 from ..format import schema as schemas
-from ..shards.shard import DATA_FAULTS, Shard
+from ..lazy import eager_state, lazy
+from ..shards import shard_set as shard_sets
+from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
 from ..storage.source import Source, locate
-from . import contact_sheet, fetching, showing, subsets
+from ..storage.workers import SharedInteger
+from . import decoding, fetching, queries, scanning
 from .columns import Columns
-from .rows import Getter, Row, RowMaker
-from .selection import Options, Selection
-from .spool import Spool
+from .combined_rows import Concat, Join
+from .decoding import Skipper
+from .row_table import Row, RowTable
+from .stored_rows import ReadOptions, StoredRows, Views, describe, readable
+
+if TYPE_CHECKING:
+    import PIL.Image
+    import pyarrow
+
+Rows = Literal["view", "pose"]
+OnBadFiles = Literal["error", "warn", "skip"]
 
 
 class ShardReader:
-    """A map-style dataset over shards, local or remote, with no cache. It is safe across threads, fork and spawn.
+    """A map-style dataset over shards, local or remote. It is safe across threads, fork and spawn.
 
-    `rows` is "view" or "pose". `columns` is a list of columns to read, or a dict that renames them and reaches
-    inside. `decode=False` gives bytes. `views` keeps some views of each pose: a list of names, or a number of them
-    drawn by `seed`. `transform` is called on each row. `on_bad_files` is "error", "warn" or "skip".
-    `revision` and `token` are for a Hub id, and `storage_options` for an fsspec URL.
+    `columns` is a list of columns to read, or a dict that renames them and reaches inside. `decode=False` gives bytes,
+    and `decoders` maps more extensions to "pickle", "image" or a function of the bytes. `views` keeps some views of
+    each pose: a list of names, or a number of them drawn by `seed`. `transform` is called on each row. `cache` is True
+    or a `Cache`. `revision` and `token` are for a Hub id, and `storage_options` for an fsspec URL.
+
+    A field is a column, a dotted path inside one, `key`, `pose_id` or `view`. Poses named like walk/7 also have
+    `sequence` and `frame`. Queries read only the fields that they name, and each gives a new reader.
     """
 
     def __init__(
         self,
         source: PathLike | Source,
         split: str = "train",
-        rows: str = "view",
+        rows: Rows = "view",
         columns: Columns = None,
         decode: bool = True,
         *,
         transform: Callable[[Row], Any] | None = None,
         views: int | Sequence[str] | None = None,
         seed: int = 0,
-        on_bad_files: str = "error",
+        decoders: Decoders | None = None,
+        on_bad_files: OnBadFiles = "error",
+        cache: Cache | bool | None = None,
         revision: str | None = None,
         token: str | bool | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        one_of("rows", rows, ("view", "pose"))
-        self.transform = transform
-        self._epoch = 0
-        chosen = None if views is None else subsets.Views.of(views, seed)
-        self._options = Options(str(split), rows, columns, decode, on_bad_files, chosen)
-        self._source = locate(source, revision, token, storage_options)
-        self._spool = None if self._source.store.local else Spool()
-        self._pinned: str | None = None
-        self._pinned = self._selection.identity
+        options = ReadOptions(rows, columns, decode, decoders, Views.of(views, seed), on_bad_files)
+        stored = StoredRows(locate(source, revision, token, storage_options, as_cache(cache)), str(split), options)
+        self.transform, self.row_table = transform, stored.with_views()
+        self._epoch, self._mode = SharedInteger(0), on_bad_files
+        vars(self)["_skipper"] = Skipper(on_bad_files, stored.opened.skipped)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_selection"}
+        return eager_state(self)
 
     def __enter__(self) -> "ShardReader":
         return self
@@ -69,154 +78,219 @@ class ShardReader:
 
     def close(self) -> None:
         """Close the open tars. Reading opens them again."""
-        for shard in self._selection.shards:
+        for shard in (shard for each in self.row_table.sets for shard in each.opened.shards):
             shard.release()
 
     def __repr__(self) -> str:
-        return f"ShardReader({self._source.label!r}, split={self._options.split!r}, {len(self)} {self._options.rows}s)"
+        table, first = self.row_table, self.row_table.sets[0]
+        kind = "clip" if "frames" in table.fixed else first.options.rows
+        return f"ShardReader({table.label!r}, split={first.split!r}, {len(self)} {kind}s)"
 
-    @functools.cached_property
-    def _selection(self) -> Selection:
-        selection = Selection(self._source, self._options)
-        if self._pinned not in (None, selection.identity):
-            raise ConflictError(f"{self._source.label} has changed since this reader was made. Make a new reader.")
-        return selection
+    @lazy
+    def _skipper(self) -> Skipper:
+        return Skipper(self._mode)
+
+    @lazy
+    def _keys(self) -> queries.Keys:
+        return queries.Keys(self.row_table)
 
     def __len__(self) -> int:
-        return len(self._selection)
+        return len(self.row_table)
 
     @property
     def columns(self) -> list[str]:
         """The columns of a row, besides `key`, `pose_id` and `view` or `views`."""
-        return [output.name for output in self._selection.maker.outputs]
+        return list(self.row_table.columns)
 
     @property
     def schema(self) -> schemas.Schema:
         """What each stored column holds, as docs/format.md describes it."""
-        return self._selection.schema
+        found = [each.opened.schema for each in self.row_table.sets]
+        return found[0] if len(found) == 1 else schemas.merge(found)
+
+    @property
+    def metadata(self) -> Any:
+        """The JSON value that was given to `ShardWriter`, or None. After `concat` or `join`, that of the first set."""
+        return copy.deepcopy(self.row_table.sets[0].manifest.metadata)
 
     @property
     def skipped(self) -> int:
-        """How many rows `on_bad_files` has left out in this process."""
-        return self._selection.skipper.rows
+        """How many rows `on_bad_files` has left out of this reader, in this process."""
+        return self._skipper.rows
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch.get()
 
     def set_epoch(self, epoch: int) -> None:
-        """With rows="pose" and a number of `views`, draw other views. `Sampler.set_epoch` calls this."""
-        self._epoch = operator.index(epoch)
+        """Draw other crops and views, also in workers that are running. `Sampler.set_epoch` calls this."""
+        self._epoch.set(operator.index(epoch))
+
+    def fingerprint(self) -> str:
+        """Names the rows and their order, wherever the files are stored."""
+        return self.row_table.fingerprint
+
+    def shard_starts(self) -> np.ndarray:
+        """The first row of each shard, and then the number of rows."""
+        return self.row_table.shard_starts()
+
+    def read_ahead(self, windows: Iterable[np.ndarray]) -> Iterable[np.ndarray]:
+        """Pass on windows of row numbers. Those of a remote set are first fetched in long runs."""
+        remote = fetching.is_remote(self.row_table)
+        return fetching.ahead_of_workers(self.row_table, windows, self.epoch) if remote else windows
 
     def __getitem__(self, item: int | str | slice) -> Any:
         if isinstance(item, slice):
             return [self[number] for number in range(len(self))[item]]
-        shard, number = self._selection.locate(item)
-        return self._row(shard, number, shard.read if self._spool is None else self._getters([(shard, number)])[0])
+        if self._is_remote:
+            row = self._decoded([self._keys.number(item)])[0]
+        else:
+            row = decoding.row(self.row_table.locate(self._keys.number(item), self._epoch.get()), fetching.directly)
+        return self.transform(row) if self.transform else row
+
+    @lazy
+    def _is_remote(self) -> bool:
+        return fetching.is_remote(self.row_table)
+
+    def _decoded(self, numbers: Sequence[int]) -> list[Row]:
+        return [
+            row
+            for _, row in Skipper("error").good(fetching.together(self.row_table, numbers, self.epoch), decoding.row)
+        ]
 
     def __getitems__(self, items: Sequence[int]) -> list[Any]:
         """A batch, as a DataLoader asks for it. Rows that `on_bad_files` leaves out make it shorter."""
-        requests = list(map(self._selection.locate, items))
-        getters = self._getters(requests)
-        batch = list(self._rows((*request, get) for request, get in zip(requests, getters, strict=True)))
-        # An empty batch cannot be collated, so this raises the fault itself.
-        return batch if batch or not requests else [self._row(*requests[0], getters[0])]
+        return self.batch(items, self.epoch)
+
+    def batch(self, items: Sequence[int], epoch: int) -> list[Any]:
+        """These rows as they are in an epoch."""
+        rows = list(self._rows(fetching.together(self.row_table, list(map(self._keys.number, items)), epoch)))
+        return rows if rows or not len(items) else [self[items[0]]]  # No batch can be empty, so raise the fault.
 
     def __iter__(self) -> Iterator[Any]:
-        return self._rows(fetching.ahead(map(self._selection.locate, range(len(self))), self._members))
+        return self._rows(fetching.in_order(self.row_table, range(len(self)), self.epoch))
 
-    def _rows(self, fetched: Iterable[tuple[Shard, int, Getter]]) -> Iterator[Any]:
-        selection, skipper = self._selection, self._selection.skipper
-        for shard, number, get in fetched:
-            try:
-                row = selection.maker.make(shard, selection.lines(shard, number, self._epoch), get)
-            except DATA_FAULTS as error:
-                skipper.skip(error)
-            else:
-                yield self.transform(row) if self.transform else row
-        skipper.report()
-
-    def _row(self, shard: Shard, number: int, get: Getter) -> Any:
-        selection = self._selection
-        row = selection.maker.make(shard, selection.lines(shard, number, self._epoch), get)
-        return self.transform(row) if self.transform else row
-
-    def _members(self, shard: Shard, number: int) -> list[int]:
-        return self._selection.maker.members(shard.index, self._selection.lines(shard, number, self._epoch))
-
-    def _getters(self, requests: list[fetching.Request]) -> list[Getter]:
-        if self._spool is None:
-            return [shard.read for shard, _ in requests]
-        fetching.load_indexes(shard for shard, _ in requests)
-        spooled = [self._spool.take(request[0], fetching.wanted(self._members, *request)) for request in requests]
-        rest = fetching.together([each for each, get in zip(requests, spooled, strict=True) if not get], self._members)
-        return [get or rest[shard] for (shard, _), get in zip(requests, spooled, strict=True)]
+    def _rows(self, fetched: Iterable[fetching.Fetched]) -> Iterator[Any]:
+        for _, row in self._skipper.good(fetched, decoding.row):
+            yield self.transform(row) if self.transform else row
+        self._skipper.report()
 
     def pose(self, pose_id: int | str) -> Any:
         """The pose row of the pose with this id or name, whatever `rows` is. `transform` needs rows="pose"."""
-        selection = self._selection
-        pose_id = selection.pose_id(pose_id)
-        if selection.by_pose:
-            return self[f"pose_{pose_id}"]
-        shard, lines = selection.pose_lines(pose_id, self._epoch)
-        maker = RowMaker(selection.maker.outputs, True, self._options.decode)
-        return maker.make(shard, lines, fetching.getter(shard, maker.members(shard.index, lines)))
+        table, numbers = self.row_table, self._keys.of_pose(pose_id)
+        if "views" in table.fixed:
+            return self[numbers[0]]
+        if "frames" in table.fixed:
+            raise UsageError("A reader of clips has no pose rows. Ask the reader that it was made from.")
+        rows, schema = self._decoded(numbers), self.schema
+        pose = {
+            "key": rows[0]["key"].partition("/")[0],
+            "pose_id": rows[0]["pose_id"],
+            "views": [row["view"] for row in rows],
+        }
+        pose |= {"source": rows[0]["source"]} if "source" in table.fixed else {}
+        for name, column in table.columns.items():
+            if column.stored in schema and schemas.is_shared(schema[column.stored]) and not column.computed:
+                pose[name] = decoding.SharedList(value) if type(value := rows[0][name]) is list else value
+            else:
+                pose[name] = [row[name] for row in rows]
+        return pose
 
-    def _filtered(self, added: subsets.Filter) -> "ShardReader":
-        subset = object.__new__(type(self))
-        options = replace(self._options, filters=(*self._options.filters, added))
-        vars(subset).update(vars(self), _options=options, _selection=self._selection.refiltered(options))
-        subset._spool = self._spool and Spool()
-        return subset
+    def over(self, table: RowTable) -> "ShardReader":
+        """A reader like this one, of another table's rows."""
+        reader = copy.copy(self)
+        reader.row_table, reader._epoch = table, SharedInteger(self.epoch)
+        return reader
+
+    def table(self, fields: Iterable[str] = ()) -> "pyarrow.Table":
+        """`key`, `pose_id`, `view` and these fields of every row, in row order and with their dtypes."""
+        import pyarrow
+
+        from .arrow_columns import arrow_column
+
+        wanted = list(dict.fromkeys([*self.row_table.fixed, *([fields] if isinstance(fields, str) else fields)]))
+        _, found = scanning.values(self.row_table, wanted, self._skipper)
+        return pyarrow.table({field: arrow_column(field, values) for field, values in found.items()})
+
+    def where(self, condition: Mapping[str, Any] | Callable[[Row], Any], columns: Columns = None) -> "ShardReader":
+        """The rows whose fields have these values, each given alone or as a list of choices.
+
+        `condition` may also be a function of a row. That gets only `columns`, if they are given.
+        """
+        return self.over(queries.where(self.row_table, condition, columns, self._skipper))
+
+    def select(self, chosen: Iterable[Any]) -> "ShardReader":
+        """The rows with these keys or numbers, in that order, or those where a boolean mask is true."""
+        return self.over(queries.select(self.row_table, chosen, self._keys))
 
     def partition(self, fractions: Sequence[float], by: str = "pose", seed: int = 0) -> list["ShardReader"]:
-        """Readers that share no pose, or with by="label" no label. Appending poses later moves none of these.
+        """Readers that share no pose, or no value of the field `by`. Appending poses later moves none of these.
 
-        Each pose or label is placed by its own hash, so the sizes are the fractions only on average.
+        Each value is placed by its own hash, so the sizes are the fractions only on average.
         """
-        one_of("by", by, ("pose", "label"))
-        if not len(fractions) or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
-            raise UsageError(f"The fractions {list(fractions)} must not be negative, and must add up to 1.")
-        edges = [0.0, *itertools.accumulate(map(float, fractions[:-1])), 1.0]
-        depth = sum(isinstance(each, subsets.Part) for each in self._options.filters)
-        return [self._filtered(subsets.Part(by, seed, low, high, depth)) for low, high in itertools.pairwise(edges)]
+        return list(map(self.over, queries.partition(self.row_table, fractions, by, seed, self._skipper)))
 
     def labels(self) -> list[Any]:
         """The label of each row, or None where it has none, from the indexes alone."""
-        self._need_labels()
-        return self._selection.labels()
+        return queries.row_values(self.row_table, queries.label_field(self.row_table), Skipper("error"))[1]
 
     def with_label(self, label: Any) -> "ShardReader":
-        """A reader of the rows with this label, found from the indexes alone."""
-        self._need_labels()
-        return self._filtered(subsets.Label(subsets.label_text(label)))
+        """The rows with this one label, found from the indexes alone."""
+        return self.over(queries.with_label(self.row_table, label, self._skipper))
 
-    def _need_labels(self) -> None:
-        if schemas.label_column(self._selection.schema) is None:
-            raise UsageError(
-                f"{self._source.label} has no labels. Its columns are {abbreviate(list(self._selection.schema))}."
-            )
+    def clips(self, length: int, step: int = 1, stride: int = 1) -> "ShardReader":
+        """Rows of `length` frames of one view, `step` apart, that start every `stride` frames and cross no gap.
+
+        A row has `frames`, and a list in each column. Poses must be named like walk/7.
+        """
+        return self.over(queries.clips(self.row_table, length, step, stride, self._skipper))
+
+    def join(self, other: "ShardReader") -> "ShardReader":
+        """These rows with the columns of `other` too, matched by key. They are None where it has no such row."""
+        if not isinstance(other, ShardReader) or other.transform:
+            raise UsageError("join takes a ShardReader with no transform. Set that on the result.")
+        return self.over(Join(self.row_table, other.row_table))
 
     def show(
-        self, poses: showing.Poses = None, keypoints: str | None = None, out: PathLike | None = None
-    ) -> PIL.Image.Image:
+        self,
+        poses: int | str | Sequence[int | str] | None = None,
+        keypoints: str | None = None,
+        out: PathLike | None = None,
+    ) -> "PIL.Image.Image":
         """A contact sheet of views by modalities, which a notebook shows inline. `out` also saves it.
 
         `poses` are ids or names (default: the first pose). `keypoints`, such as "npz.keypoints2d", is drawn on top.
         """
-        picture = showing.picture(self._selection, poses, keypoints, self._epoch)
+        from . import contact_sheet
+
+        picture = contact_sheet.of_poses(self.row_table, poses, keypoints, self.epoch)
         if out is not None:
             contact_sheet.save(picture, out)
         return picture
 
-    # What the sampler needs to know of its data.
 
-    def fingerprint(self) -> str:
-        """Names the rows and their order, wherever the files lie."""
-        return self._selection.fingerprint()
+def concat(readers: Iterable[ShardReader]) -> ShardReader:
+    """The rows of each reader in turn. They gain `source`: 0, 1, and so on. A column that a set lacks is None."""
+    readers = list(readers) if not isinstance(readers, (ShardReader, str)) else []
+    if not readers or not all(isinstance(reader, ShardReader) for reader in readers):
+        raise UsageError("concat takes a list of ShardReaders, as in ps.concat([synthetic, real]).")
+    if len({(reader.transform, reader._mode) for reader in readers}) > 1:
+        raise UsageError(
+            "The readers differ in transform or on_bad_files. Give all the same, or set transform on the result."
+        )
+    return readers[0].over(Concat([reader.row_table for reader in readers]).check())
 
-    def shard_starts(self) -> np.ndarray:
-        """The first row of each shard, and then the number of rows."""
-        return self._selection.shard_starts()
 
-    def read_ahead(self, windows: Iterable[np.ndarray]) -> Iterable[np.ndarray]:
-        """Pass on windows of row numbers. Those of a remote set are first fetched in long runs."""
-        if self._spool is None or not all(shard.by_range for shard in self._selection.shards):
-            return windows
-        return self._spool.fill(windows, self._selection.locate, self._members)
+def tables_of(
+    source: "PathLike | Source | ShardReader", split: str | None = None, **access: Any
+) -> dict[str, RowTable]:
+    """The view rows of each split of a source, or of one split, or a reader's own rows under its split's name."""
+    if isinstance(source, ShardReader):
+        return {split or source.row_table.sets[0].split: source.row_table}
+    located = locate(source, **access)
+    shard_set = shard_sets.open_set(located)
+    tables: dict[str, RowTable] = {}
+    for name in [split] if split else shard_set.filled:
+        shards = readable(shard_set.split(name).shards, Skipper("error"), False)
+        tables[name] = StoredRows(located, name, ReadOptions(), describe(shard_set, name, shards))
+    return tables

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -19,6 +20,7 @@ from ..format.index import Index
 from ..format.manifest import Entry
 from ..format.schema import Schema
 from ..naming import layouts
+from ..naming.layouts import Group, Grouping, Place
 
 checksum = xxhash.xxh3_64_intdigest
 _LARGEST_LABEL = 1 << 20
@@ -32,6 +34,7 @@ class Indexed:
     strays: list[str]
     unreadable: list[str]
     ends_short: bool  # The last pose or sample has fewer files than the one before.
+    doubt: str | None  # That the names make rows which nobody meant.
     ended: bool = True  # The tar has an end-of-archive mark.
 
     def entry(self, name: str, size: int, index_bytes: bytes, compressed: bool = False) -> Entry:
@@ -70,8 +73,9 @@ class Listing:
         """An index of members alone, with no rows."""
         return self._index(identity, {"flat": True, "columns": [], "views": []}, [], [], [], [])
 
-    def finish(self, identity: str) -> Indexed:
-        grouping = layouts.group(self.names)
+    def finish(self, identity: str, grouping: Grouping | None = None, unnamed: Collection[int] = ()) -> Indexed:
+        """Without a `grouping`, the names decide the rows. `unnamed` are the poses whose name.txt is only data."""
+        grouping = grouping or layouts.group(self.names)
         groups = grouping.groups
         columns = sorted({column for group in groups for column in group.match.cells})
         views: dict[str, int] = {}
@@ -98,6 +102,7 @@ class Listing:
             if whole := [value for value in labels if isinstance(value, int)]:
                 schema[label]["range"] = [min(whole), max(whole)]
         head = {"flat": grouping.flat, "columns": columns, "views": list(views)}
+        head |= {"unnamed": sorted(unnamed)} if unnamed else {}
         layout = None if grouping.flat else "tree" if groups[0].match.is_tree else "webdataset"
         bad = self._kinds.get((((), schemas.UNREADABLE, ()),))
         return Indexed(
@@ -107,6 +112,7 @@ class Listing:
             [self.names[number] for number in grouping.strays],
             [self.names[n] for n in sorted(set(cells)) if n >= 0 and self._records[n][3] == bad] if bad else [],
             len(groups) > 1 and len(max(groups, key=lambda group: group.members[-1]).members) < len(groups[-2].members),
+            grouping.doubt,
         )
 
     def _column(self, column: str, numbers: list[int], matches: Counter[layouts.Match]) -> schemas.Column:
@@ -140,6 +146,38 @@ class Listing:
         return Index.of(head, arrays, self.names, rows[3])
 
 
+def grouping_of(index: Index) -> Grouping:
+    """The poses or samples of a tar as its index has them, and the members that are in none."""
+    if index.flat:
+        return layouts.group(index.names())
+    return Grouping(False, list(poses_of(index, range(len(index.pose_starts) - 1))), strays_of(index))
+
+
+def strays_of(index: Index) -> list[int]:
+    names, used = index.names(), set(index.cells)
+    return [number for number, name in enumerate(names) if number not in used and not layouts.is_junk(name)]
+
+
+def poses_of(index: Index, numbers: Iterable[int]) -> Iterable[Group]:
+    """The poses with these numbers in an index."""
+    names, width = index.names(), len(index.columns)
+    for number in numbers:
+        first, end = index.pose_starts[number : number + 2]
+        cells = index.cells[first * width : end * width].tolist()
+        members = sorted(set(cells) - {-1})
+        files = tuple(layouts.in_pose(names[member]) for member in members)
+        if not any("/" in name for name in files):
+            yield Group(index.pose_of[first], layouts.match_pose(files), members)  # Each name spells out its place.
+            continue
+        places, times = [], Counter(cells)
+        positions = {member: at for at, member in enumerate(cells)}
+        for member, name in zip(members, files, strict=True):
+            line, column = divmod(positions[member], width)
+            view = None if times[member] > 1 or "/" not in name else index.views[index.view_of[first + line]]
+            places.append(Place(index.columns[column], view, index.extensions[index.extension_of[member]]))
+        yield Group(index.pose_of[first], layouts.match_placed(files, tuple(places)), members)
+
+
 def list_members(file: IO[bytes], deep: bool) -> tuple[Listing, bool]:
     """Walk a plain tar. Also tells whether it had an end-of-archive mark."""
     listing, found, walk = Listing(deep), [], tar.Walk(file, deep)
@@ -164,8 +202,11 @@ class _Hashing(io.RawIOBase):
         return count
 
 
-def scan(file: io.BufferedReader, label: str, deep: bool) -> Indexed:
-    """Index a tar, plain or compressed: from its headers, or if `deep`, from all of it, with its sha256."""
+def scan(file: io.BufferedReader, label: str, deep: bool, known: Index | None = None) -> Indexed:
+    """Index a tar, plain or compressed: from its headers, or if `deep`, from all of it, with its sha256.
+
+    If a `known` index lists the same members, its rows stand, whatever the matching rules now say.
+    """
     start = file.peek(tar.BLOCK)
     hashing = _Hashing(file)
     source = io.BufferedReader(hashing, 1 << 20) if deep else file
@@ -173,7 +214,8 @@ def scan(file: io.BufferedReader, label: str, deep: bool) -> Indexed:
         listing, ended = list_members(tar.decompressed(source, start), deep)
         while deep and source.read(1 << 20):
             pass
-        indexed = listing.finish(hashing.digest.hexdigest() if deep else "")
+        rows = (grouping_of(known), known.unnamed) if known and list(known.names()) == listing.names else ()
+        indexed = listing.finish(hashing.digest.hexdigest() if deep else "", *rows)
     except DamagedError as error:
         raise DamagedError(f"{label}: {error}. Download or copy the shard again.") from None
     except (NamingError, LimitError) as error:

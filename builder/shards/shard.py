@@ -1,28 +1,33 @@
 """One tar of a set: its index, its open file, and its members, checked."""
 
+import bisect
 import collections
 import hashlib
 import os
-import shutil
-import tempfile
 import weakref
 import zlib
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from lzma import LZMAError
 from typing import IO, Any
 
-from ..errors import DamagedError, DecodeError, LimitError, MissingError, NamingError, ShardError, abbreviate, warn
-from ..format import index as index_format
-from ..format import manifest as manifests
+from ..errors import (
+    DamagedError,
+    DecodeError,
+    LimitError,
+    MissingError,
+    NamingError,
+    ShardError,
+    WriteError,
+)
 from ..format import shards_csv, tar
 from ..format.index import Index
 from ..format.manifest import Entry
 from ..format.schema import Schema
+from ..storage.cache import Cache, Entries, unnamed_copy
 from ..storage.local import LocalFile, open_file_limit
-from ..storage.store import CHUNK, File, Store
-from . import indexing
-from .indexing import Indexed, checksum
+from ..storage.store import File, Store
+from .indexing import checksum
 
 # What `on_bad_files` may skip. A failed transfer is not among them: the rows are there, and must not go missing.
 DATA_FAULTS = (DamagedError, DecodeError, LimitError, MissingError, NamingError)
@@ -50,6 +55,7 @@ class _Keeper:
 
 _open_files, _indexes = _Keeper("_local"), _Keeper("_index")
 _MOST_INDEX_BYTES = 1 << 30
+_OF_ONE_PROCESS = ("_index", "_fault", "_local", "_remote", "scanned")
 
 
 @dataclass(frozen=True)
@@ -82,25 +88,23 @@ def sha256_of(file: File) -> str:
     return digest.hexdigest()
 
 
-class Shard:
-    """With an `entry`, the stored index is used. Without one, the tar is scanned and held against its `record`."""
+class Shard(ABC):
+    """A tar. Its members are read by offset, and checked against whatever vouches for them."""
 
-    def __init__(
-        self, store: Store, folder: str, name: str, entry: Entry | None, record: Record | None = None, stamp: str = ""
-    ) -> None:
-        self.store, self.folder, self.name = store, folder, name
-        self.entry, self.stamp = entry, stamp
-        self.record = record or (Record.of_entry(entry) if entry else None)
-        self.path = folder + (self.record.stored_at if self.record and self.record.stored_at else name)
-        self.scanned: Indexed | None = None
+    entry: Entry | None = None
+
+    def __init__(self, store: Store, folder: str, name: str, record: Record | None) -> None:
+        self.store, self.folder, self.name, self.record = store, folder, name, record
+        self.path = folder + (record.stored_at if record and record.stored_at else name)
+        self.by_range = False  # Whether each read is a request. Remote tars without offsets are copied first.
+        self.copies: Entries | None = store.cache  # Where such a copy is kept for next time.
         self._index: Index | None = None
         self._fault: ShardError | None = None
         self._local: LocalFile | None = None
         self._remote: tuple[int, File] | None = None
-        self._hashed = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Shard, (self.store, self.folder, self.name, self.entry, self.record, self.stamp)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(_OF_ONE_PROCESS)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Shard":
         return self
@@ -114,26 +118,16 @@ class Shard:
         return f" `pose-shards verify {self.store.label()}` lists all damage."
 
     @property
-    def by_range(self) -> bool:
-        """Whether each read is a request to a server. Remote tars without offsets are copied to a temporary file."""
-        return not self.store.local and self.entry is not None and not self.entry.compressed
+    @abstractmethod
+    def schema(self) -> Schema: ...
 
     @property
-    def schema(self) -> Schema:
-        return self.entry.schema if self.entry else self.scan().schema
+    @abstractmethod
+    def version(self) -> str:
+        """Changes when the tar does."""
 
-    def count(self, poses: bool) -> int:
-        if self.entry:
-            return self.entry.poses if poses else self.entry.rows
-        return len(self.index.pose_starts) - 1 if poses else len(self.index.pose_of)
-
-    @property
-    def pose_range(self) -> tuple[int, int] | None:
-        """The lowest and the highest pose id, or None for a flat tar."""
-        if self.entry:
-            start, end = self.entry.pose_start, self.entry.pose_end
-            return None if start is None or end is None else (start, end)
-        return None if self.index.flat else (self.index.pose_of[0], self.index.pose_of[-1])
+    @abstractmethod
+    def _load_index(self) -> Index: ...
 
     @property
     def index(self) -> Index:
@@ -142,60 +136,32 @@ class Shard:
             if self._fault:
                 raise type(self._fault)(str(self._fault))
             try:
-                index = self._index = self._stored_index(self.entry) if self.entry else self.scan().index
+                index = self._index = self._load_index()
             except DATA_FAULTS as error:
                 self._fault = error
                 raise
             _indexes.keep(self, index.weight, _MOST_INDEX_BYTES)
         return index
 
-    def _stored_index(self, entry: Entry) -> Index:
-        name = self.folder + entry.index_name
-        data = self.store.read(name)
-        try:
-            if data is None or hashlib.sha256(data).hexdigest() != entry.index_sha256:
-                raise DamagedError("is missing" if data is None else "is damaged, or belongs to another tar")
-            try:
-                index = index_format.loads(data)
-            except DamagedError as error:
-                raise DamagedError(f"cannot be read: {error}") from None
-            if (index.tar, len(index.pose_of), len(index.pose_starts) - 1) != (entry.sha256, entry.rows, entry.poses):
-                raise DamagedError("does not agree with the manifest")
-            return index
-        except DamagedError as error:
-            remedy = f"Rebuild it with `pose-shards index {self.store.label()}`."
-            raise self._damaged(f"its index {name} {error}", remedy) from None
+    @property
+    def has_index(self) -> bool:
+        return self._index is not None
 
-    def scan(self, deep: bool = False, say: Callable[[str], None] = warn, trusted: bool = False) -> Indexed:
-        """Index the tar itself. Its headers are enough for rows; `deep` reads it all, for dtypes and shapes.
+    def count(self, poses: bool) -> int:
+        return len(self.index.pose_starts) - 1 if poses else len(self.index.pose_of)
 
-        A `trusted` tar is taken for whole even if it looks cut.
-        """
-        if self.scanned is None or (deep and not self.scanned.index.checked):
-            file = self.raw() if self.store.local else self.local()
-            found = indexing.scan(file.stream(), self.label, deep)
-            self._judge(found, say if self.scanned is None else lambda _: None, trusted)
-            self.scanned, self._index = found, found.index
-        return self.scanned
+    @property
+    def pose_range(self) -> tuple[int, int] | None:
+        """The lowest and the highest pose id, or None for a flat tar."""
+        return None if self.index.flat else (self.index.pose_of[0], self.index.pose_of[-1])
 
-    def _judge(self, found: Indexed, say: Callable[[str], None], trusted: bool) -> None:
-        """Say what a scan left out, and refuse a tar that looks cut."""
-        if self.record and self.record.rows not in (None, rows := len(found.index.pose_of)):
-            raise self._damaged(f"it has {rows} rows, and {self.record.by} says {self.record.rows}")
-        vouched = trusted or (self.record is not None and self.record.sha256 is not None)
-        if not found.ended and not vouched:
-            if found.ends_short:
-                raise self._damaged(
-                    "it has no end-of-archive mark and its last sample has fewer files than the one before, so "
-                    "it is cut",
-                    "Download or copy it again. If it is whole, accept it with `pose-shards index --force`.",
-                )
-            say(f"{self.label} has no end-of-archive mark. If it was cut between two samples, rows are missing.")
-        if found.strays:
-            say(
-                f"{self.label}: left out {len(found.strays)} files that belong to no sample: "
-                f"{abbreviate(found.strays)}."
-            )
+    def pose_number(self, pose_id: int) -> int | None:
+        """The position of a pose among this shard's poses."""
+        if not (span := self.pose_range) or not span[0] <= pose_id <= span[1]:
+            return None
+        index = self.index
+        line = bisect.bisect_left(index.pose_of, pose_id)
+        return bisect.bisect_left(index.pose_starts, line) if index.pose_of[line] == pose_id else None
 
     def raw(self) -> File:
         """The tar as it is stored, after a look at its size."""
@@ -204,9 +170,7 @@ class Shard:
         if record and record.size and not record.size.admits(file.size):
             expected = f"{record.size.low:,}" if record.size.exact else f"about {record.size.high:,}"
             state = "cut" if file.size < record.size.low else "changed"
-            raise self._damaged(
-                f"it is {state} or swapped: it has {file.size:,} bytes, and {record.by} says {expected}"
-            )
+            raise self.damaged(f"it is {state} or swapped: it has {file.size:,} bytes, and {record.by} says {expected}")
         return file
 
     def remote(self) -> File:
@@ -218,100 +182,101 @@ class Shard:
     def check_sha256(self, digest: str) -> None:
         if self.record and self.record.sha256 not in (None, digest):
             said = f"{self.record.by} says {str(self.record.sha256)[:12]}"
-            raise self._damaged(f"it is damaged or swapped (sha256 {digest[:12]}, {said})")
-
-    def whole(self) -> LocalFile:
-        """The stored bytes in a local file. Where no index has checksums, the recorded sha256 is checked first."""
-        file = self.raw()
-        copied = not isinstance(file, LocalFile)
-        local = file if isinstance(file, LocalFile) else self._temporary(file.stream())
-        if self.entry is None:
-            if not copied and self.stamp and local.stamp != self.stamp:
-                raise self._damaged("it changed after the source was opened", "Open the source again.")
-            if self.record and self.record.sha256 and (copied or not self._hashed):
-                self.check_sha256(sha256_of(local))
-                self._hashed = True
-            if not copied:
-                self.stamp = local.stamp
-        return local
+            raise self.damaged(f"it is damaged or swapped (sha256 {digest[:12]}, {said})")
 
     def local(self) -> LocalFile:
         """The plain tar in a local file, which stays open for as long as the limit on open files allows."""
         file = self._local
         if file is None:
-            file = self.whole()
-            if tar.is_compressed(start := file.read(0, tar.BLOCK)):
-                file = self._temporary(tar.decompressed(file.stream(), start))
+            key = f"tar {self.name} {self.version}"
+            if not (file := self.copies.get_file(key) if self.copies else None):
+                stored = self.raw()
+                file = stored if isinstance(stored, LocalFile) else self._copy(stored.stream())
+                self._check_whole(file, file is stored)
+                if tar.is_compressed(start := file.read(0, tar.BLOCK)):
+                    file = self._copy(tar.decompressed(file.stream(), start))
+                if self.copies and not self.store.local:
+                    self.copies.put_file(key, file)
             self._local = file
             _open_files.keep(self, 1, open_file_limit())
         return file
+
+    def _check_whole(self, file: LocalFile, in_place: bool) -> None:  # noqa: B027
+        """For a tar whose members have no checksums of their own."""
 
     def release(self) -> None:
         """Let go of the open file, and with it of any temporary copy."""
         self._local = None
 
-    def _temporary(self, stream: IO[bytes]) -> LocalFile:
-        with tempfile.TemporaryFile() as copy:
-            try:
-                shutil.copyfileobj(stream, copy, CHUNK)
-            except (EOFError, zlib.error, LZMAError, OSError) as error:
-                if getattr(error, "errno", None):
-                    raise ShardError(f"Copying {self.label} to {tempfile.gettempdir()} failed: {error}.") from None
-                raise self._damaged(f"it cannot be decompressed ({error})") from None
-            copy.flush()
-            return LocalFile(os.dup(copy.fileno()))
+    def _copy(self, stream: IO[bytes]) -> LocalFile:
+        cache = self.store.cache.cache if self.store.cache else Cache()
+        try:
+            return unnamed_copy(stream, cache)
+        except (EOFError, zlib.error, LZMAError, OSError) as error:
+            if getattr(error, "errno", None):
+                remedy = "Free some space there, or set POSE_SHARDS_CACHE to another folder."
+                raise WriteError(f"Copying {self.label} to {cache.folder} failed: {error}. {remedy}") from None
+            raise self.damaged(f"it cannot be decompressed ({error})") from None
+
+    def content_key(self, member: int) -> str:
+        """Names a member's bytes in a cache, whichever tar holds them."""
+        index = self._index or self.index
+        if index.checked:
+            return f"{index.checksums[member]} {index.sizes[member]}"
+        return f"{self.name} {self.version} {index.offsets[member]}"
+
+    def needs_request(self, member: int) -> bool:
+        cache = self.store.cache
+        return self.by_range and self._local is None and not (cache and cache.has(self.content_key(member)))
 
     def read(self, member: int) -> bytes:
-        index = self._index or self.index
-        offset, size = index.offsets[member], index.sizes[member]
-        file = self._local
+        index, file = self._index or self.index, self._local
         if file is None:
             if self.by_range:
-                return self.checked(member, self.raw().read(offset, size))
+                cached = self.store.cache.get(self.content_key(member)) if self.store.cache else None
+                if cached is not None:
+                    return bytes(cached)
+                return self.fetched(member, self.raw().read(index.offsets[member], index.sizes[member]))
             file = self.local()
         try:
-            data = os.pread(file.descriptor, size, offset)
+            data = file.read(index.offsets[member], index.sizes[member])
         except OSError as error:
-            raise self._damaged(f"{index.names()[member]} cannot be read ({error.strerror})") from None
-        if index.checked:
-            return data if checksum(data) == index.checksums[member] else self.checked(member, data)
-        if self.store.local and self.stamp and os.fstat(file.descriptor).st_nlink and file.stamp != self.stamp:
-            raise self._damaged("it changed after the source was opened", "Open the source again.")
+            raise self.damaged(f"{index.names()[member]} cannot be read ({error.strerror})") from None
+        if not index.checked:
+            self._check_unchanged(file)
+        elif checksum(data) == index.checksums[member]:
+            return data
         return self.checked(member, data)
+
+    def _check_unchanged(self, file: LocalFile) -> None:  # noqa: B027
+        """For a tar whose members have no checksums of their own."""
+
+    def fetched(self, member: int, data: bytes) -> bytes:
+        """Check bytes that came from a server, and cache them."""
+        self.checked(member, data)
+        if (cache := self.store.cache) and not cache.is_full:
+            cache.put(self.content_key(member), data)
+        return data
 
     def checked(self, member: int, data: bytes) -> bytes:
         index = self.index
         if len(data) != index.sizes[member]:
-            raise self._damaged(f"it is cut in {index.names()[member]}")
+            raise self.damaged(f"it is cut in {index.names()[member]}")
         if index.checked and (found := checksum(data)) != index.checksums[member]:
             sums = f"checksum {found:016x}, the index says {index.checksums[member]:016x}"
-            raise self._damaged(f"{index.names()[member]} is damaged ({sums})")
+            raise self.damaged(f"{index.names()[member]} is damaged ({sums})")
         return data
 
     def undecodable(self, member: int, error: ShardError) -> ShardError:
         return undecodable(f"{self.label}: {self.index.names()[member]}", error)
 
-    def _damaged(self, what: str, remedy: str = "") -> DamagedError:
-        if self._was_replaced():
-            return DamagedError(f"{self.label} was replaced after the source was opened. Open the source again.")
+    def damaged(self, what: str, remedy: str = "") -> DamagedError:
         if not remedy:
             repack = ", or pack its poses again with --replace" if self.entry and self.store.local else ""
             remedy = f"Download or copy the shard again{repack}.{self.verify_hint}"
             if self.record and self.record.by == shards_csv.NAME:
                 remedy += " If the tar is right, accept it with `pose-shards index --force`."
         return DamagedError(f"{self.label}: {what}. {remedy}")
-
-    def _was_replaced(self) -> bool:
-        if self.entry is None or not self.store.local:
-            return False
-        for name in (manifests.PENDING, manifests.NAME):
-            try:
-                now = manifests.loads(self.store.read(self.folder + name) or b"{}", name)
-            except ShardError:
-                continue
-            if now and any(entry.name == self.name and entry.sha256 != self.entry.sha256 for entry in now.shards):
-                return True
-        return False
 
 
 def undecodable(where: str, error: ShardError) -> ShardError:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..errors import DecodeError, MissingError, ShardError, TransferError, UsageError, abbreviate, warn
@@ -14,6 +14,9 @@ from ..format.manifest import Entry, Manifest
 from ..naming.matching import natural
 from ..storage.source import Source
 from ..storage.store import Store
+from . import foreign_splits
+from .indexed_shard import IndexedShard
+from .scanned_shard import ScannedShard
 from .shard import Record, Shard, sha256_of
 
 
@@ -36,11 +39,7 @@ class ShardSet:
     identity: str = field(init=False)
 
     def __post_init__(self) -> None:
-        marks = [
-            (name, shard.name, shard.record.sha256 if split.manifest and shard.record else shard.stamp)
-            for name, split in self.splits.items()
-            for shard in split.shards
-        ]
+        marks = [(name, shard.name, shard.version) for name, split in self.splits.items() for shard in split.shards]
         place = "" if self.splits["train"].manifest else self.source.label
         self.identity = hashlib.sha256(repr((place, marks)).encode()).hexdigest()[:32]
 
@@ -66,6 +65,12 @@ class ShardSet:
         if name not in self.filled:
             raise UsageError(f"{self.source.label} has no split {name!r}. It has {abbreviate(list(self.filled))}.")
         return self.splits[name]
+
+    def manifest_of(self, split: str | None) -> Manifest:
+        """A split's manifest, or an empty one. A split with no metadata of its own has that of the root."""
+        root = self.splits["train"].manifest or Manifest()
+        own = (self.splits[split].manifest if split in self.splits else None) or root
+        return replace(own, metadata=root.metadata) if own.metadata is None else own
 
     def per_shard(self) -> dict[str, Shard]:
         """The splits of the config `per_shard`."""
@@ -97,7 +102,7 @@ def read_manifest(store: Store, folder: str) -> Manifest | None:
         entry if _has_landed(store, folder, entry, old.get(entry.name)) else old.get(entry.name)
         for entry in pending.shards
     ]
-    return replace(pending, shards=()).with_shards(entry for entry in fitting if entry)
+    return pending.only(entry for entry in fitting if entry)
 
 
 def _load(store: Store, name: str) -> Manifest | None:
@@ -115,13 +120,16 @@ def _has_landed(store: Store, folder: str, new: Entry, old: Entry | None) -> boo
     return file.size == new.bytes and (old is None or old.bytes != new.bytes or sha256_of(file) == new.sha256)
 
 
-def read_csv(store: Store, folder: str) -> dict[str, dict[str, str]]:
-    """The rows of the CSV by tar. Older scripts listed paths, and kept the CSV above the folder of the tars."""
+def read_csv(store: Store, folder: str, known: Collection[str] = ()) -> dict[str, dict[str, str]]:
+    """The rows of the CSV by tar. Older scripts listed paths, and kept the CSV above the folder of the tars.
+
+    A path counts as its last part, unless it is `known` as a shard's name.
+    """
     data = store.read(folder + shards_csv.NAME)
     if data is None and folder == "data/":
         data = store.read(shards_csv.NAME)
     rows = {} if data is None else shards_csv.loads(data)
-    return {posixpath.basename(name.replace("\\", "/")): row for name, row in rows.items()}
+    return {name if name in known else posixpath.basename(name.replace("\\", "/")): row for name, row in rows.items()}
 
 
 def find_root(store: Store) -> tuple[str, Manifest | None, dict[str, str]]:
@@ -140,11 +148,7 @@ def open_set(source: Source, indexed: bool = True) -> ShardSet:
     if source.only:
         return ShardSet(source, {"train": _one_tar(store, source.only, indexed)})
     folder, manifest, tars = find_root(store)
-    splits = {"train": _listed(store, folder, manifest, indexed) if manifest else bare_split(store, folder, tars, True)}
-    for name in manifest.splits if manifest else ():
-        if (listed := read_manifest(store, f"{folder}{name}/")) is None:
-            raise store.missing(f"{folder}{name}/{manifests.NAME}")
-        splits[name] = _listed(store, f"{folder}{name}/", listed, indexed)
+    splits = _listed_splits(store, folder, manifest, indexed) if manifest else _bare_splits(store, folder, tars)
     shard_set = ShardSet(source, splits)
     if not shard_set.filled:
         raise MissingError(
@@ -154,11 +158,51 @@ def open_set(source: Source, indexed: bool = True) -> ShardSet:
     return shard_set
 
 
+def _listed_splits(store: Store, folder: str, root: Manifest, indexed: bool) -> dict[str, Split]:
+    splits = {}
+    adopted = sorted({entry.split for entry in root.shards if entry.split})
+    for name in ("train", *adopted):
+        own = (
+            [replace(entry, split=None) for entry in root.shards if (entry.split or "train") == name] if adopted else ()
+        )
+        others = (*adopted, *root.splits) if name == "train" else ()
+        splits[name] = _listed(store, folder, replace(root.only(own), splits=others) if adopted else root, indexed)
+    for name in root.splits:
+        if (manifest := read_manifest(store, f"{folder}{name}/")) is None:
+            raise store.missing(f"{folder}{name}/{manifests.NAME}")
+        splits[name] = _listed(store, f"{folder}{name}/", replace(manifest, geometry=root.geometry), indexed)
+    return splits
+
+
 def _listed(store: Store, folder: str, manifest: Manifest, indexed: bool) -> Split:
-    shards = [
-        Shard(store, folder, each.name, each if indexed else None, Record.of_entry(each)) for each in manifest.shards
-    ]
-    return Split(folder, shards, manifest)
+    shards = [IndexedShard(store, folder, entry) for entry in manifest.shards]
+    if indexed:
+        return Split(folder, list(shards), manifest)
+    return Split(folder, [ScannedShard(store, folder, each.name, each.record, "", each) for each in shards], manifest)
+
+
+def find_splits(store: Store, folder: str, tars: dict[str, str]) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """For a set with no manifest, whose root has these `tars`: the paths in each split, and all tars by path."""
+    everything = {folder + name: stamp for name, stamp in tars.items()} | store.tars("", deep=True)
+    paths = sorted(
+        (path for path in everything if not re.search(r"(^|/)(\.|__)", posixpath.dirname(path))), key=natural
+    )
+    return foreign_splits.find(store, paths, [folder + name for name in tars]) if paths else {}, everything
+
+
+def _bare_splits(store: Store, folder: str, tars: dict[str, str]) -> dict[str, Split]:
+    found, stamps = find_splits(store, folder, tars)
+    if not found:
+        return {"train": bare_split(store, folder, tars, True)}
+    shards = {}
+    for inner in {path[: path.rfind("/") + 1] for paths in found.values() for path in paths}:
+        there = {path[len(inner) :]: stamp for path, stamp in stamps.items() if path[: path.rfind("/") + 1] == inner}
+        for shard in bare_split(store, inner, there, True).shards:
+            shards[shard.path] = shard
+            if shard.path not in stamps:
+                raise store.missing(shard.path)
+    splits = {name: Split(shards[paths[0]].folder, [shards[path] for path in paths]) for name, paths in found.items()}
+    return {"train": Split(folder, [])} | splits
 
 
 def bare_split(store: Store, folder: str, tars: dict[str, str], whole_folder: bool) -> Split:
@@ -173,7 +217,7 @@ def bare_split(store: Store, folder: str, tars: dict[str, str], whole_folder: bo
         rows = {}
     names = sorted({*tars, *(rows if whole_folder else ())}, key=natural)
     records = {name: Record.of_row(row) for name, row in rows.items()}
-    return Split(folder, [Shard(store, folder, name, None, records.get(name), tars.get(name, "")) for name in names])
+    return Split(folder, [ScannedShard(store, folder, name, records.get(name), tars.get(name, "")) for name in names])
 
 
 def _one_tar(store: Store, name: str, indexed: bool) -> Split:
@@ -185,5 +229,5 @@ def _one_tar(store: Store, name: str, indexed: bool) -> Split:
             raise
         manifest = None
     if manifest and (entries := [entry for entry in manifest.shards if entry.name == name]):
-        return _listed(store, "", replace(manifest, shards=(), splits=()).with_shards(entries), indexed)
+        return _listed(store, "", replace(manifest, splits=()).only(entries), indexed)
     return bare_split(store, "", {name: store.stamp(name)}, False)

@@ -29,7 +29,11 @@ class File(ABC):
         return b"".join(self.chunks(offset, offset + size))
 
     def stream(self) -> io.BufferedReader:
-        return io.BufferedReader(_Chunks(self.chunks(0, self.size)), CHUNK)
+        return as_stream(self.chunks(0, self.size))
+
+
+def as_stream(chunks: Iterator[bytes]) -> io.BufferedReader:
+    return io.BufferedReader(_Chunks(chunks), CHUNK)
 
 
 class _Chunks(io.RawIOBase):

@@ -18,14 +18,17 @@ R = TypeVar("R")
 _MOST_SUBMITTED = 256
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Runner:
     """A context manager. It starts processes only once there is more than one job."""
 
     def __init__(self, workers: int | None, executor: futures.Executor | None, progress: bool | None) -> None:
         if workers is not None and (type(workers) is not int or workers < 1):
             raise UsageError(f"workers is {workers!r}, but must be at least 1.")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._workers = workers or cores
+        self._workers = workers or cores()
         self._executor, self._own = executor, False
         self._progress = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
         self._running: dict[futures.Future[Any], Any] = {}
@@ -47,7 +50,7 @@ class Runner:
         workers, self._own = min(jobs, self._workers), True
         # Spawned processes would run the caller's script again, and only Linux forks safely.
         if sys.platform == "linux" and not multiprocessing.current_process().daemon:
-            self._executor = futures.ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _die_with_parent)
+            self._executor = futures.ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), die_with_parent)
         else:
             self._executor = futures.ThreadPoolExecutor(workers)
 
@@ -95,7 +98,7 @@ class Runner:
             yield bar.update
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
     """A worker of a killed parent would wait for work for ever, and keep that parent's locks."""
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # A script's background job ignores Ctrl-C.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -106,3 +109,22 @@ def _die_with_parent() -> None:
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+class SharedInteger:
+    """A number that a DataLoader's workers see change, also persistent ones. Any other copy is independent."""
+
+    def __init__(self, value: int) -> None:
+        self._cell, self._owner = multiprocessing.RawValue("q", value), os.getpid()
+
+    def get(self) -> int:
+        return int(self._cell.value)
+
+    def set(self, value: int) -> None:
+        if os.getpid() != self._owner:  # A forked rank has its own epochs, and its own workers.
+            self._cell, self._owner = multiprocessing.RawValue("q", value), os.getpid()
+        self._cell.value = value
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        starting_worker = multiprocessing.context.get_spawning_popen() is not None
+        return super().__reduce_ex__(protocol) if starting_worker else (SharedInteger, (self.get(),))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..storage.local import PathLike
-from ..write.appending import PackReport
+from ..write.reports import PackReport
 from ..write.writer import ShardWriter
 
 # The joints are hips, chest, head, nose, tail, tail tip, two ears, and then each leg's knee and paw, front legs first.

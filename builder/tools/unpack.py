@@ -3,81 +3,100 @@
 import os
 import posixpath
 from collections.abc import Collection, Iterator
+from typing import Any
 
-from ..errors import ConflictError, NamingError, UsageError, abbreviate
+from ..errors import ConflictError, NamingError, UsageError
 from ..naming import layouts
-from ..read import fetching, subsets
-from ..read.rows import Skipper, readable
+from ..read import fetching
+from ..read.queries import Keys
+from ..read.reader import ShardReader, tables_of
+from ..read.row_table import RowTable, Subset
 from ..shards import shard_set as shard_sets
+from ..shards.indexing import grouping_of
 from ..shards.shard import Shard
 from ..storage import local
 from ..storage.local import PathLike, local_folder
-from ..storage.source import Source, locate
+from ..storage.source import Source
 
 
 def unpack(
-    source: PathLike | Source,
+    source: PathLike | Source | ShardReader,
     dest: PathLike,
     poses: Collection[int | str] | None = None,
     split: str | None = None,
     replace: bool = False,
+    *,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> int:
     """Write the files of all or some poses as pose_N/{modality}/{file}, and return how many there are.
 
-    Without `split`, each split but `train` goes to a folder of its name. A file that is there already must be the
-    same, unless `replace`.
+    Without `split`, each split but `train` goes to a folder of its name. A reader gives the files of its rows and
+    columns. A file that is there already must be the same, unless `replace`.
     """
-    shard_set, root = shard_sets.open_set(locate(source)), local_folder(dest)
-    splits = (
-        {"": shard_set.split(split)}
-        if split
-        else {shard_sets.folder_of(name): each for name, each in shard_set.filled.items()}
-    )
-    shards = [
-        (folder, shard)
-        for folder, each in splits.items()
-        for shard in readable(each.shards, Skipper("error"), poses is not None)
-    ]
-    ids = None if poses is None else _ids([shard for _, shard in shards], poses)
-    if ids is not None:
-        shards = [
-            (folder, shard)
-            for folder, shard in shards
-            if (span := shard.pose_range) and any(span[0] <= n <= span[1] for n in ids)
-        ]
-        if absent := ids.difference(*(shard.index.pose_ids.tolist() for _, shard in shards)):
-            raise UsageError(f"{shard_set.source.label} has no pose {abbreviate(sorted(absent))}.")
+    root, is_reader = local_folder(dest), isinstance(source, ShardReader)
+    tables = tables_of(source, split, revision=revision, token=token, storage_options=storage_options)
+    if poses is not None:
+        tables = _of_poses(tables, poses)
     count = 0
-    for folder, shard in shards:
-        paths = {member: _inside(root, folder, name, shard) for member, name in sorted(_files(shard, ids))}
-        for _, member, get in fetching.ahead(((shard, member) for member in paths), lambda _, member: [member]):
-            _write(paths[member], get(member), root, replace)
-        count += len(paths)
-        shard.release()
+    for name, table in tables.items():
+        folder = "" if split or is_reader else shard_sets.folder_of(name)
+        parts = (
+            _members_by_shard(table) if is_reader or poses is not None else dict.fromkeys(table.sets[0].opened.shards)
+        )
+        for shard, members in parts.items():
+            paths = {member: _inside(root, folder, path, shard) for member, path in sorted(_files(shard, members))}
+            for member, fetch in fetching.members(shard, paths):
+                _write(paths[member], fetch(shard, member), root, replace)
+            count += len(paths)
+            shard.release()
     return count
 
 
-def _ids(shards: list[Shard], poses: Collection[int | str]) -> set[int]:
-    try:
-        return {subsets.pose_named(shards, pose) if isinstance(pose, str) else pose for pose in poses}
-    except KeyError as error:
-        raise UsageError(error.args[0]) from None
+def _of_poses(tables: dict[str, RowTable], poses: Collection[int | str]) -> dict[str, RowTable]:
+    numbers: dict[str, set[int]] = {name: set() for name in tables}
+    for pose in poses:
+        errors = []
+        for name, table in tables.items():
+            try:
+                numbers[name].update(Keys(table).of_pose(pose))
+            except KeyError as error:
+                errors.append(error.args[0])
+        if len(errors) == len(tables):
+            raise UsageError(errors[0])
+    return {name: Subset(table, sorted(numbers[name])) for name, table in tables.items()}
 
 
-def _files(shard: Shard, poses: Collection[int] | None) -> Iterator[tuple[int, str]]:
-    stored = shard.index.names()
-    grouping = layouts.group(stored)
+def _files(shard: Shard, members: Collection[int] | None) -> Iterator[tuple[int, str]]:
+    """The path of each of these members, or of all. A file that the layout repeats in each view has one."""
+    stored, grouping = shard.index.names(), grouping_of(shard.index)
     for group in grouping.groups:
         if grouping.flat:
-            yield from ((member, stored[member]) for member in group.members)
-        elif poses is None or group.id in poses:
-            try:
-                tree, numbers = layouts.in_layout(group.match, "tree")
-            except NamingError:
-                tree, numbers = group.match, tuple(range(len(group.members)))
-            files = zip(tree.names, numbers, strict=True)
-            yield from ((group.members[at], f"{layouts.pose_key(group.id)}/{name}") for name, at in files)
-    yield from ((member, stored[member]) for member in grouping.strays if poses is None)
+            yield from ((member, stored[member]) for member in group.members if members is None or member in members)
+            continue
+        try:
+            tree, numbers = layouts.in_layout(group.match, "tree")
+        except NamingError:
+            tree, numbers = group.match, tuple(range(len(group.members)))
+        for name, at in zip(tree.names, numbers, strict=True):
+            copies = next(cells for cells in group.match.cells.values() if at in cells) if group.match.shared else ()
+            shared = any(copies == group.match.cells[column] for column in group.match.shared)
+            if members is None or any(group.members[each] in members for each in (copies if shared else (at,))):
+                yield group.members[at], f"{layouts.pose_key(group.id)}/{name}"
+    yield from ((member, stored[member]) for member in grouping.strays if members is None)
+
+
+def _members_by_shard(table: RowTable) -> dict[Shard, Any]:
+    if any(column.computed or column.inside for column in table.columns.values()) or "source" in table.fixed:
+        raise UsageError(
+            "unpack writes stored files, and this reader crops, reaches inside or mixes sets. Pack it first."
+        )
+    found: dict[Shard, set[int]] = {}
+    for number in range(len(table)):
+        for shard, member, _ in table.locate(number).members():
+            found.setdefault(shard, set()).add(member)
+    return found
 
 
 def _inside(root: str, folder: str, name: str, shard: Shard) -> str:

@@ -9,9 +9,9 @@ from ..errors import DamagedError, DecodeError, ShardWarning, counted
 from ..format import manifest as manifests
 from ..format import schema as schemas
 from ..format import shards_csv
-from ..read import fetching
-from ..read.rows import RowMaker
+from ..read import decoding, fetching
 from ..shards import shard_set as shard_sets
+from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, Shard, sha256_of
 from ..storage.local import PathLike
 from ..storage.source import Source, locate
@@ -33,7 +33,7 @@ class Problem:
 
 
 @dataclass
-class Report:
+class VerifyReport:
     """What `verify` found. `ok` means that no problem is damage."""
 
     shards: int = 0
@@ -63,12 +63,12 @@ def verify(
     revision: str | None = None,
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
-) -> Report:
+) -> VerifyReport:
     """Check every shard and index against the manifest, or a folder of older tars against its CSV.
 
     `decode=True` also decodes every member, which finds files that were broken before they were packed.
     """
-    located, report = locate(source, revision, token, storage_options), Report()
+    located, report = locate(source, revision, token, storage_options), VerifyReport()
     store = located.store
     try:
         with warnings.catch_warnings():
@@ -84,10 +84,11 @@ def verify(
             found[shard] = result()
     report.shards = len(shards)
     report.problems += [problem for shard in shards for problem in found[shard][0]]
-    for split in splits:
-        if split.shards:
-            counts = {shard.name: found[shard][1] for shard in split.shards}
-            report.problems += _check_folder(store, split, counts, whole=located.only is None)
+    for folder in dict.fromkeys(shard.folder for shard in shards):
+        there = [shard for shard in shards if shard.folder == folder]
+        report.problems += _check_folder(
+            store, folder, {shard: found[shard][1] for shard in there}, located.only is None
+        )
     return report
 
 
@@ -102,7 +103,11 @@ def _check(job: tuple[Shard, bool]) -> tuple[list[Problem], dict[str, int]]:
 
     counts: dict[str, int] = {}
     try:
-        index = shard.index if shard.entry else shard.scan(True, lambda said: note(said, damage=False)).index
+        index = (
+            shard.scan(True, lambda said: note(said, damage=False)).index
+            if isinstance(shard, ScannedShard)
+            else shard.index
+        )
     except DATA_FAULTS as error:
         note(error)
         index = None
@@ -123,32 +128,30 @@ def _check(job: tuple[Shard, bool]) -> tuple[list[Problem], dict[str, int]]:
     broken = any(map(schemas.has_unreadable, shard.schema.values()))
     if "bytes" in counts and (decode or broken or (shard.entry and not whole)):
         in_rows = set(index.cells)
-        shard.record = None  # It has been held against its record. Now find the members.
-        for _, member, get in fetching.ahead(((shard, n) for n in range(len(names))), lambda _, n: [n]):
+        shard.record = None  # It has been checked against its record. Now find the members.
+        for member, fetch in fetching.members(shard, range(len(names))):
             try:
-                data = get(member)
+                data = fetch(shard, member)
                 if (decode or broken) and member in in_rows:
-                    RowMaker.value(shard, member, data)
+                    decoding.whole(shard, member, data)
             except DATA_FAULTS as error:
                 note(error, names[member])
     shard.release()
     return list(problems.values()), counts
 
 
-def _check_folder(
-    store: Store, split: shard_sets.Split, counts: dict[str, dict[str, int]], whole: bool
-) -> list[Problem]:
+def _check_folder(store: Store, folder: str, counts: dict[Shard, dict[str, int]], whole: bool) -> list[Problem]:
     """The CSV against the tars, and tars that the manifest or the CSV does not list."""
-    label, problems = store.label(split.folder + shards_csv.NAME), []
+    label, problems = store.label(folder + shards_csv.NAME), []
     # Beside a manifest, the CSV is only a copy.
-    binding = split.manifest is None
+    binding, names = not any(shard.entry for shard in counts), {shard.name for shard in counts}
     rewrite = "Run `pose-shards index` to write it again."
     try:
-        rows = shard_sets.read_csv(store, split.folder)
+        rows = shard_sets.read_csv(store, folder, names)
     except DecodeError as error:
-        return [Problem(shards_csv.NAME, None, f"{store.label(split.folder)}: {error}", binding)]
-    for shard in split.shards:
-        name, row = split.folder + shard.name, rows.get(shard.name)
+        return [Problem(shards_csv.NAME, None, f"{store.label(folder)}: {error}", binding)]
+    for shard in counts:
+        name, row = folder + shard.name, rows.get(shard.name)
         if row is None:
             if rows:
                 problems.append(Problem(name, None, f"{label} does not list {shard.name}. {rewrite}", binding))
@@ -161,7 +164,7 @@ def _check_folder(
             problems.append(
                 Problem(name, None, f"{label} has another sha256 for {shard.name} than the manifest. {rewrite}", False)
             )
-        for column, value in counts[shard.name].items():
+        for column, value in counts[shard].items():
             number = shards_csv.number(text := row.get(column, ""))
             if number and not number.exact and number.admits(value):
                 message = (
@@ -171,17 +174,17 @@ def _check_folder(
             elif text and not (number and number.admits(value)):
                 message = f"{label} has {text} as the {column} of {shard.name}, and the tar has {value}."
                 problems.append(Problem(name, None, message, binding and not shards_csv.is_sha256(digest)))
-    if whole and split.manifest and store.local:
-        for name in sorted(store.tars(split.folder).keys() - counts.keys()):
+    if whole and not binding and store.local:
+        for name in sorted(store.tars(folder).keys() - names):
             message = (
-                f"{store.label(split.folder + name)} is not in the manifest, so it is not read. "
+                f"{store.label(folder + name)} is not in the manifest, so it is not read. "
                 "Add it with `pose-shards index`."
             )
-            problems.append(Problem(split.folder + name, None, message))
+            problems.append(Problem(folder + name, None, message))
     if whole and binding and not rows:
         message = (
-            f"{store.label(split.folder)} has no manifest and no rows in a {shards_csv.NAME}, so there is no "
-            "checksum to hold the tars to."
+            f"{store.label(folder)} has no manifest and no rows in a {shards_csv.NAME}, so there is no "
+            "checksum to check the tars against."
         )
         problems.append(Problem(shards_csv.NAME, None, message, False))
     return problems

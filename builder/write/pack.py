@@ -1,32 +1,38 @@
-"""`pack`: from a folder of renders, or from other shards, to a shard set."""
+"""`pack`: from a folder of renders, from other shards or from a reader, to a shard set."""
 
-import contextlib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace as changed
+from typing import Any, Literal
 
 from ..errors import MissingError, UsageError, abbreviate, counted, warn
-from ..format import manifest as manifests
+from ..format import tar
+from ..format.manifest import Manifest
 from ..naming import discover_poses, gaps, layouts, templates
-from ..read.rows import Skipper, readable
+from ..naming.discover_poses import Candidate, Findings
+from ..read import queries
+from ..read.decoding import Skipper
+from ..read.reader import ShardReader, tables_of
+from ..read.row_table import RowTable
 from ..shards import shard_set as shard_sets
-from ..shards.shard import Shard
-from ..storage import local
 from ..storage.local import LocalStore, PathLike
-from ..storage.source import is_hub_id, locate
-from ..storage.workers import Runner
-from . import appending, numbering
-from .appending import PackReport, Settings
-from .destination import Destination
-from .poses import PosesOfShards
+from ..storage.source import is_hub_id
+from . import pose_ids, repacking
+from . import poses as edits
+from .poses import NO_ID, LooseFiles, Pose
+from .reports import PackReport
+from .split_folder import SplitFolder
+from .staging import Mode
+from .transaction import Transaction
+
+Layout = Literal["tree", "webdataset"]
 
 
 def pack(
-    src: PathLike,
+    src: PathLike | ShardReader,
     dest: PathLike,
     poses_per_shard: int | None = None,
-    layout: str | None = None,
+    layout: Layout | None = None,
     modalities: Collection[str] | None = None,
     pattern: Mapping[str, str] | None = None,
     split: str = "train",
@@ -34,179 +40,183 @@ def pack(
     workers: int | None = None,
     executor: Executor | None = None,
     *,
+    update: bool = False,
+    renumber: bool = False,
+    where: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
     progress: bool | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> PackReport:
-    """Add the poses of `src` to the shards in `dest`. A pose that is there already must be the same, unless `replace`.
+    """Add the poses of `src` to the shards in `dest`. A pose that is there already must be the same.
 
-    `src` holds folders pose_N/{modality}/{file}, or files that `pattern` describes, or is a shard set.
-    `poses_per_shard` and `layout` default to what `dest` has, and else to 500 and "tree". Shards are written by
-    `workers` processes, or on `executor`.
+    `src` holds folders pose_N/{modality}/{file} or files that `pattern` describes, or is a shard set or a reader. Of
+    shards, `where` keeps the rows with these values. `poses_per_shard` and `layout` default to what `dest` has, and
+    else to 500 and "tree". Shards are written by `workers` processes, or on `executor`.
+
+    For ids that are taken, `update` adds or replaces single files, `replace` replaces whole poses, and `renumber` gives
+    the new poses free ids. `revision`, `token` and `storage_options` are for a remote `src`.
     """
-    appending.check_options(layout, poses_per_shard)
-    destination, report = Destination(dest, split), PackReport()
-    with Runner(workers, executor, progress) as runner:
-        if pattern is None and _is_shard_set(src):
-            _repack(src, destination, poses_per_shard, layout, modalities, replace, runner, report)
-            return report
-        findings = _find(src, destination, modalities, pattern)
-        # Bad names are refused before the destination is even made.
-        poses, _ = numbering.number(findings.poses, destination)
-        seen = gaps.survey(findings.poses, layout or (destination.manifest() or manifests.Manifest()).layout or "tree")
-        if findings.left_out:
-            files = counted(len(findings.left_out), "file")
-            warn(f"Left out {files} of {src} that no pose has: {abbreviate(findings.left_out)}.")
-        if seen.doubt:
-            warn(seen.doubt)
-        if seen.gaps:
-            warn(f"{'; '.join(seen.gaps_text())}. Those rows have None there. `pose-shards pack --dry-run` shows more.")
-        report.junk, report.excluded, report.left_out = findings.junk, findings.excluded, findings.left_out
-        with destination, contextlib.ExitStack() as stack:
-            appending.adopt_older_tars(destination, runner)
-            settings = appending.settings_of(destination, layout, poses_per_shard)
-            if numbering.needs_names(findings.poses):
-                # Two packers must not hand out the same free id.
-                stack.enter_context(local.locked(os.path.join(destination.root, ".names.lock")))
-                poses, prefix = numbering.number(findings.poses, destination)
-                settings = changed(settings, pose_prefix=prefix)
-            appending.append(destination, settings, appending.by_shard(poses, settings), replace, runner, report)
+    if replace + update + renumber > 1:
+        raise UsageError("Choose one of replace, update and renumber.")
+    mode: Mode = "update" if update else "replace" if replace else "add"
+    folder, report = SplitFolder(dest, split), PackReport()
+    modalities = [modalities] if isinstance(modalities, str) else modalities
+
+    def transaction(name: str, like: Manifest | None = None) -> Transaction:
+        return Transaction(
+            dest, name, poses_per_shard, layout, mode, renumber=renumber, like=like, workers=workers, executor=executor,
+            progress=progress, dry_run=dry_run, report=report,
+        )  # fmt: skip
+
+    if isinstance(src, ShardReader) or (pattern is None and _is_shard_set(src)):
+        access = {"revision": revision, "token": token, "storage_options": storage_options}
+        for name, table in _source_tables(src, folder, modalities, pattern, where, access).items():
+            with transaction(name, table.sets[0].manifest) as change:
+                repacking.put_table(change, table, modalities, src.epoch if isinstance(src, ShardReader) else 0)
+                change.commit()
+        return report
+    if where or revision:
+        raise UsageError(f"where and revision need shards as the source, and {src} holds loose files. Pack them first.")
+    change, findings = transaction(split), _find(src, folder, modalities, pattern, update)
+    report.junk, report.excluded, report.left_out = findings.junk, findings.excluded, findings.left_out
+    poses = loose_poses(findings.poses, [pose_ids.pose_number(pose.title) for pose in findings.poses])
+    seen = gaps.Survey() if update else survey(findings.poses, folder, layout)
+    if not dry_run:
+        _warn(src, findings, seen)
+    with change:
+        change.put(poses)
+        change.commit(find_prefix=not update)
+    if dry_run:
+        matches = [] if update else [gaps.matches_text(findings.poses[0], change.first_id)]
+        report.preview[:0] = [*matches, _notes(src, findings, seen)]
     return report
+
+
+def loose_poses(candidates: Sequence[Candidate], ids: Sequence[int | None]) -> list[Pose]:
+    """Those with no id are known by their titles."""
+    poses = [
+        Pose(
+            NO_ID if pose_id is None else pose_id, each.names, LooseFiles(each), each.title if pose_id is None else None
+        )
+        for each, pose_id in zip(candidates, ids, strict=True)
+    ]
+    numbered = [at for at, pose in enumerate(poses) if pose.id != NO_ID]
+    pose_ids.check_distinct([poses[at] for at in numbered], [candidates[at].title for at in numbered])
+    return poses
+
+
+def survey(candidates: Sequence[Candidate], folder: SplitFolder, layout: str | None) -> gaps.Survey:
+    """Refuses bad names before the destination is even made."""
+    manifest = folder.manifest() or Manifest()
+    stored = (pose.match for entry in manifest.shards for pose in edits.stored_poses(folder.shard(entry)).values())
+    return gaps.survey(candidates, layout or manifest.layout or "tree", manifest.schema, stored)
 
 
 def _is_shard_set(src: PathLike) -> bool:
     path = os.path.expanduser(src)
     if not os.path.isdir(path):
         return os.path.isfile(path) or "://" in path or (is_hub_id(src) and not os.path.isdir(os.path.dirname(path)))
-    _, manifest, tars = shard_sets.find_root(LocalStore(path))
-    return bool(manifest or tars) and not any(map(layouts.POSE_FOLDER.fullmatch, os.listdir(path)))
+    store = LocalStore(path)
+    inside, manifest, tars = shard_sets.find_root(store)
+    if any(map(layouts.POSE_FOLDER.fullmatch, os.listdir(path))) or not (manifest or tars):
+        return False
+    if manifest and not inside:
+        return True
+    # Renders may lie beside a tar. They are folders with folders of files that are no tars.
+    for entry in os.scandir(path):
+        if (
+            entry.is_dir()
+            and entry.name != inside[:-1]
+            and not entry.name.startswith(".")
+            and not layouts.is_junk(entry.name)
+        ):
+            for place, _, files in os.walk(entry):
+                if place != entry.path and any(
+                    not name.lower().endswith((*tar.SUFFIXES, ".idx", "manifest.json", ".csv"))
+                    and not layouts.is_junk(name)
+                    for name in files
+                ):
+                    return False
+    return True
+
+
+def _source_tables(
+    src: PathLike | ShardReader,
+    dest: SplitFolder,
+    modalities: Collection[str] | None,
+    pattern: Mapping[str, str] | None,
+    where: Mapping[str, Any] | None,
+    access: dict[str, Any],
+) -> dict[str, RowTable]:
+    """The rows to copy, by the split that they go to."""
+    if isinstance(src, ShardReader) and (pattern or src.transform):
+        raise UsageError("pack copies a reader's stored files, so it takes no pattern and no transform.")
+    tables = tables_of(src, dest.split) if isinstance(src, ShardReader) else tables_of(src, **access)
+    label = next(iter(tables.values())).label
+    if dest.split != "train":
+        if (chosen := dest.split if dest.split in tables else "train") not in tables:
+            raise UsageError(f"{label} has no split {dest.split!r} and no 'train'. It has {abbreviate(list(tables))}.")
+        if others := [name for name in tables if name != chosen]:
+            warn(f"Only the split {chosen} of {label} is packed, not {abbreviate(others)}. Without split=, all are.")
+        tables = {dest.split: tables[chosen]}
+    for shard in (shard for table in tables.values() for each in table.sets for shard in each.opened.shards[:1]):
+        if shard.store.local and os.path.realpath(shard.store.label(shard.folder)) == os.path.realpath(dest.path):
+            raise UsageError(f"{label} cannot be packed into itself. Give a new folder.")
+    if absent := [name for name in modalities or () if not any(name in table.columns for table in tables.values())]:
+        raise UsageError(f"No pose in {label} has the modality {abbreviate(absent)}.")
+    tables = {
+        name: queries.where(table, where, None, Skipper("error")) if where else table for name, table in tables.items()
+    }
+    if not any(map(len, tables.values())):
+        raise MissingError(f"No row of {label} is chosen, so there is nothing to pack.")
+    return {name: table for name, table in tables.items() if len(table)}
 
 
 def _find(
     src: PathLike,
-    destination: Destination,
+    dest: SplitFolder,
     modalities: Collection[str] | None,
     pattern: Mapping[str, str] | None,
-) -> discover_poses.Findings:
+    update: bool,
+) -> Findings:
     source = os.path.abspath(os.path.expanduser(src))
     if not os.path.isdir(source):
         raise MissingError(f"{src} is no folder. {discover_poses.EXPECTED}")
-    if os.path.isdir(destination.root) and os.path.samefile(source, destination.root):
+    if os.path.isdir(dest.root) and os.path.samefile(source, dest.root):
         raise UsageError(f"The shards need a folder of their own, and {src} holds the renders.")
-    modalities = [modalities] if isinstance(modalities, str) else modalities
-    findings = discover_poses.Findings(skipped_folder=destination.root)
+    findings = Findings(skipped_folder=dest.root, updating=update)
     if pattern is None:
         discover_poses.find_in_folders(source, modalities, findings)
     else:
         templates.find_by_pattern(source, pattern, modalities, findings)
-    if modalities is not None:
-        present = set(
-            pattern
-            or (discover_poses.modality(name) for each in {pose.names for pose in findings.poses} for name in each)
-        )
-        if absent := [name for name in modalities if name not in present]:
-            raise UsageError(f"No pose in {src} has the modality {abbreviate(absent)}.")
+    names = {name for each in {pose.names for pose in findings.poses} for name in each}
+    present = set(pattern or map(discover_poses.modality, names))
+    if absent := [name for name in modalities or () if name not in present and name.rpartition("_")[0] not in present]:
+        raise UsageError(f"No pose in {src} has the modality {abbreviate(absent)}.")
+    if not findings.poses:
+        raise MissingError(f"{src} holds no poses. {discover_poses.EXPECTED}")
     return findings
 
 
-def _source_splits(src: PathLike, destination: Destination) -> dict[str, tuple[list[Shard], manifests.Manifest]]:
-    """The shards of a source set, by the split that they go to."""
-    source = locate(src)
-    shard_set = shard_sets.open_set(source)
-    splits = shard_set.filled
-    if source.store.local and source.store.label(shard_set.splits["train"].folder).rstrip("/") == destination.root:
-        raise UsageError(f"{src} cannot be packed into itself. Give a new folder.")
-    if destination.split != "train":
-        splits = {destination.split: splits.get(destination.split) or shard_set.split("train")}
-    return {
-        name: (readable(split.shards, Skipper("error"), True), split.manifest or manifests.Manifest())
-        for name, split in splits.items()
-    }
+def _warn(src: PathLike, findings: Findings, seen: gaps.Survey) -> None:
+    if findings.left_out:
+        files = counted(len(findings.left_out), "file")
+        warn(f"Left out {files} of {src} that no pose has: {abbreviate(findings.left_out)}.")
+    if seen.doubt:
+        warn(seen.doubt)
+    if seen.gaps:
+        warn(f"{'; '.join(seen.gaps_text())}. Those rows have None there. `pose-shards pack --dry-run` shows more.")
 
 
-def _repack(
-    src: PathLike,
-    first: Destination,
-    poses_per_shard: int | None,
-    layout: str | None,
-    modalities: Collection[str] | None,
-    replace: bool,
-    runner: Runner,
-    report: PackReport,
-) -> None:
-    for split, (shards, stored) in _source_splits(src, first).items():
-        columns = {column for shard in shards for column in shard.schema}
-        if absent := [name for name in modalities or () if name not in columns]:
-            raise UsageError(f"No pose in {src} has the modality {abbreviate(absent)}.")
-        with Destination(first.root, split) as destination:
-            appending.adopt_older_tars(destination, runner)
-            settings = appending.settings_of(destination, layout, poses_per_shard, _settings_like(stored))
-            holders: dict[int, dict[Shard, list[int]]] = {}
-            for shard in shards:
-                for pose_id in shard.index.pose_ids.tolist():
-                    holders.setdefault(pose_id // settings.poses_per_shard, {}).setdefault(shard, []).append(pose_id)
-                if shard.entry and stored.layout and (strays := layouts.group(shard.index.names()).strays):
-                    warn(f"Left out {len(strays)} files of {shard.label} that belong to no pose.")
-                shard.release()
-            kept = None if modalities is None else tuple(modalities)
-            batches = {number: PosesOfShards(each, kept) for number, each in holders.items()}
-            appending.append(destination, settings, batches, replace, runner, report)
-
-
-def _settings_like(stored: manifests.Manifest) -> Settings:
-    return Settings(
-        stored.layout or "tree", stored.poses_per_shard or appending.DEFAULT_POSES_PER_SHARD, stored.pose_prefix
-    )
-
-
-def preview(
-    src: PathLike,
-    dest: PathLike,
-    poses_per_shard: int | None = None,
-    layout: str | None = None,
-    modalities: Collection[str] | None = None,
-    pattern: Mapping[str, str] | None = None,
-    split: str = "train",
-) -> str:
-    """What `pack` would do, for people to read. Nothing is written."""
-    appending.check_options(layout, poses_per_shard)
-    destination = Destination(dest, split)
-    if pattern is None and _is_shard_set(src):
-        parts = []
-        for name, (shards, stored) in _source_splits(src, destination).items():
-            inner = Destination(dest, name)
-            settings = appending.settings_of(inner, layout, poses_per_shard, _settings_like(stored))
-            parts.append(_shards_text(inner, settings, [n for shard in shards for n in shard.index.pose_ids.tolist()]))
-        return "\n\n".join(parts)
-    findings = _find(src, destination, modalities, pattern)
-    settings = appending.settings_of(destination, layout, poses_per_shard)
-    poses, _ = numbering.number(findings.poses, destination)
-    seen = gaps.survey(findings.poses, settings.layout)
+def _notes(src: PathLike, findings: Findings, seen: gaps.Survey) -> str:
+    lone = [os.path.relpath(path, src) for path in seen.orphans]
     notes = [
         f"Orphans, which fit no pose or template and are left out: {abbreviate(findings.left_out, 20) or 'none'}",
-        "Orphans, which are the only file of their view: "
-        f"{abbreviate([os.path.relpath(path, src) for path in seen.orphans], 20) or 'none'}",
+        f"Orphans, which are the only file of their view: {abbreviate(lone, 20) or 'none'}",
         f"Gaps: {'; '.join(seen.gaps_text()) or 'none'}",
         f"Skipped: {findings.junk} junk files, {findings.excluded} files of other modalities",
         *([f"Warning: {seen.doubt}"] if seen.doubt else []),
     ]
-    return "\n\n".join(
-        [
-            gaps.matches_text(next(each for each in findings.poses if each.title == poses[0].title), poses[0].id),
-            "\n".join(notes),
-            _shards_text(destination, settings, [pose.id for pose in poses]),
-        ]
-    )
-
-
-def _shards_text(destination: Destination, settings: Settings, ids: list[int]) -> str:
-    batches: dict[str, list[int]] = {}
-    for pose_id in sorted(ids):
-        batches.setdefault(appending.shard_name(pose_id // settings.poses_per_shard), []).append(pose_id)
-    lines = [
-        f"{destination.prefix}{name}  {counted(len(each), 'pose')}, {each[0]} to {each[-1]}  "
-        f"({'exists' if destination.has(name) else 'new'})"
-        for name, each in batches.items()
-    ]
-    shown = lines if len(lines) <= 20 else [*lines[:18], f"and {len(lines) - 19:,} more, up to", lines[-1]]
-    return "\n".join(
-        [f"{counted(len(ids), 'pose')} for {counted(len(lines), 'shard')}, in the layout {settings.layout}:", *shown]
-    )
+    return "\n".join(notes)

@@ -5,32 +5,39 @@ import functools
 import hashlib
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
-from ..errors import ConflictError, DamagedError, MissingError, NamingError, abbreviate
+from ..codecs import images
+from ..errors import DamagedError, MissingError, NamingError
 from ..format import tar
 from ..format.manifest import Entry
 from ..naming import layouts
+from ..naming.layouts import Group, Grouping
+from ..shards import indexing
+from ..shards.indexed_shard import IndexedShard
 from ..shards.indexing import Listing
-from ..shards.shard import Shard
 from ..storage import local
-from .poses import NAME_FILE, Pose, StoredPose, stored_poses
+from . import poses as edits
+from .poses import NAME, Pose
 
+Mode = Literal["add", "replace", "update"]  # What happens to a stored pose when another with its id comes.
 _BLOCK_BYTES = 1 << 20
 _PADDING = bytes(tar.BLOCK)
-_NAME = layouts.Place("name", None, layouts.extension(NAME_FILE))
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
-    base: Shard | None  # The version that is there now.
-    poses: Iterable[Pose]
+    base: IndexedShard | None  # The version that is there now.
     layout: str
-    replace: bool
     staging: str
-    unchanged: frozenset[int] = frozenset()
+    mode: Mode = "add"
+    poses: Iterable[Pose] = ()
+    ignored: frozenset[int] = frozenset()  # Ids among `poses` that are to stay as they are.
+    deleted: frozenset[int] = frozenset()  # Poses that go, or that lose just `deleted_columns`.
+    deleted_columns: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -38,15 +45,17 @@ class Comparison:
     new: int = 0
     same: list[int] = field(default_factory=list)
     different: list[int] = field(default_factory=list)
+    other_poses: dict[int, str] = field(default_factory=dict)  # Ids that belong to a pose of another name.
+    dropped: set[str] = field(default_factory=set)  # Columns that replacing the different poses would lose.
 
 
 @dataclass
 class Staged:
-    """A tar and its index, synced, in the staging folder under the names that `staged_paths` gives."""
+    """A tar and its index, synced, under the names that `staged_paths` gives. With no pose left, there is neither."""
 
-    entry: Entry
-    base_sha256: str | None
+    entry: Entry | None
     unreadable: list[str]
+    rotated: list[str]
 
 
 def staged_paths(staging: str, entry: Entry) -> tuple[str, str]:
@@ -56,65 +65,82 @@ def staged_paths(staging: str, entry: Entry) -> tuple[str, str]:
 
 def compare(job: Job) -> Comparison:
     found = Comparison()
-    stored = stored_poses(job.base)[0] if job.base else {}
-    for pose in job.poses:
-        if pose.id not in stored:
-            found.new += 1
-        elif is_same(pose, stored[pose.id], job.layout, job.replace):
-            found.same.append(pose.id)
+    stored = edits.stored_poses(job.base) if job.base else {}
+    for pose_id in job.deleted if job.deleted_columns else ():
+        edits.without(stored[pose_id], job.deleted_columns)  # It raises if nothing would be left.
+    for pose in edits.prefetched(job.poses):
+        if job.base and pose.id in stored:
+            compare_pose(pose, stored[pose.id], pose.id not in job.base.index.unnamed, job.layout, job.mode, found)
         else:
-            found.different.append(pose.id)
+            found.new += 1
     return found
 
 
-def is_same(pose: Pose, stored: Pose, layout: str, replace: bool) -> bool:
-    """Whether two poses of one id make the same members. With `replace`, damage counts as a difference."""
+def compare_pose(pose: Pose, stored: Pose, named: bool, layout: str, mode: Mode, found: Comparison) -> None:
+    """Note in `found` whether two poses of one id make the same members. For "replace", damage is a difference."""
+    new = edits.updated(stored, pose) if mode == "update" else edits.with_name_file(pose)
     try:
-        ours, theirs = _in_layout(pose.names, layout), _in_layout(stored.names, layout)
-        if [name for name, _ in ours] == [name for name, _ in theirs]:
-            pairs = dict.fromkeys((one, other) for (_, one), (_, other) in zip(ours, theirs, strict=True))
-            if all(pose.read(one) == stored.read(other) for one, other in pairs):
-                return True
-        titles = [_title(each) for each in (pose, stored)]
+        (ours, mine), (theirs, others) = (layouts.in_layout(each.match, layout) for each in (new, stored))
+        pairs = dict.fromkeys(zip(mine, others, strict=False))
+        if ours.names == theirs.names and all(new.files.read(one) == stored.files.read(other) for one, other in pairs):
+            found.same.append(pose.id)
+            return
+        if named and (name := _name_file(stored)) is not None and name != _name_file(new):
+            found.other_poses[pose.id] = name
+            return
     except (DamagedError, MissingError):
-        if replace:
-            return False
-        raise
-    if titles[0] != titles[1] and titles[1] is not None:
-        raise ConflictError(
-            f"The id {pose.id} was given to the pose named {titles[1]!r}, and this is another pose. "
-            "Give it another number."
-        )
-    return False
+        if mode != "replace":
+            raise
+    found.different.append(pose.id)
+    found.dropped |= stored.match.cells.keys() - new.match.cells.keys()
 
 
-def _title(pose: Pose) -> str | None:
-    number = layouts.match_pose(pose.names).places().get(_NAME)
-    return None if number is None else pose.read(number).decode(errors="replace")
-
-
-def conflict(where: str, ids: list[int]) -> ConflictError:
-    return ConflictError(
-        f"{where} already has pose {abbreviate(sorted(ids))} with other content. "
-        "Pass replace=True (--replace) to replace just those poses, or give the new ones other numbers."
-    )
+def _name_file(pose: Pose) -> str | None:
+    number = pose.match.places().get(NAME)
+    return None if number is None else pose.files.read(number).decode(errors="replace")
 
 
 def stage(job: Job) -> Staged:
-    poses: dict[int, Pose] = {}
-    strays: list[int] = []
-    if job.base:
-        stored: dict[int, StoredPose]
-        stored, strays = stored_poses(job.base)
-        poses |= stored
-    poses |= {pose.id: pose for pose in job.poses if pose.id not in job.unchanged}
+    stored = edits.stored_poses(job.base) if job.base else {}
+    unnamed = set(job.base.index.unnamed) if job.base else set()
+    poses = {pose_id: pose for pose_id, pose in stored.items() if pose_id not in job.deleted or job.deleted_columns}
+    poses |= {pose.id: pose for pose in job.poses if pose.id not in job.ignored}
+    if not poses:
+        return Staged(None, [], [])
+
+    def as_stored(pose: Pose) -> Pose:
+        old = stored.get(pose.id)
+        if pose.id in job.deleted:
+            return edits.without(pose, job.deleted_columns)
+        if old and pose.files == old.files:
+            return pose
+        was_named = old is not None and NAME.column in old.match.cells and pose.id not in unnamed
+        if pose.name is None and not was_named:
+            unnamed.add(pose.id)
+        else:
+            unnamed.discard(pose.id)
+        return edits.updated(old, pose) if old and job.mode == "update" else edits.with_name_file(pose)
+
+    listing, grouping, rotated = Listing(checked=True), Grouping(False), list[str]()
+
+    def members() -> Iterator[tuple[str, bytes, str]]:
+        for pose in map(as_stored, edits.prefetched(poses[pose_id] for pose_id in sorted(poses))):
+            for member in _members_of(pose, job.layout, len(listing.names), grouping.groups.append):
+                if member[2] in images.FORMATS and not rotated and pose.id not in stored:
+                    rotated.extend([member[0]] * images.is_rotated(member[1]))
+                yield member
+        for stray in indexing.strays_of(job.base.index) if job.base else ():
+            grouping.strays.append(len(listing.names))
+            name = job.base.index.names()[stray]  # type: ignore[union-attr]
+            yield name, job.base.read(stray), layouts.extension(name)  # type: ignore[union-attr]
+
     # A task that a cluster runs twice must not meet itself.
     part = os.path.join(job.staging, uuid.uuid4().hex + ".part")
     with local.writing(job.staging):
         try:
-            listing = Listing(checked=True)
-            digest, size = _write(part, _members(job, poses, strays), listing)
-            indexed = listing.finish(digest)
+            digest, size = _write(part, members(), listing)
+            with_file = {group.id for group in grouping.groups if NAME.column in group.match.cells}
+            indexed = listing.finish(digest, grouping, unnamed & with_file)
             index_bytes = indexed.index.dumps()
             entry = indexed.entry(job.name, size, index_bytes)
             tar_path, index_path = staged_paths(job.staging, entry)
@@ -124,26 +150,20 @@ def stage(job: Job) -> Staged:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(part)
-    return Staged(entry, job.base.entry.sha256 if job.base and job.base.entry else None, indexed.unreadable)
+    return Staged(entry, indexed.unreadable, rotated)
 
 
-def _members(job: Job, poses: dict[int, Pose], strays: list[int]) -> Iterator[tuple[str, bytes, str]]:
+def _members_of(pose: Pose, layout: str, first: int, note: Callable[[Group], None]) -> Iterator[tuple[str, bytes, str]]:
     """Each member's name, bytes and extension. A file that the layout repeats is read once."""
-    for pose_id in sorted(poses):
-        pose, folder = poses[pose_id], layouts.pose_key(pose_id) + "/"
-        try:
-            members = _in_layout(pose.names, job.layout)
-        except NamingError as error:
-            raise NamingError(f"In pose {pose_id}, {error}.") from None
-        extensions, read = layouts.match_pose(pose.names).extensions, pose.read
-        if len({number for _, number in members}) < len(members):
-            read = functools.cache(read)
-        for name, number in members:
-            yield folder + name, read(number), extensions[number]
-    if job.base:
-        for member in strays:
-            name = job.base.index.names()[member]
-            yield name, job.base.read(member), layouts.extension(name)
+    try:
+        match, numbers = layouts.in_layout(pose.match, layout)
+    except NamingError as error:
+        raise NamingError(f"In pose {pose.id}, {error}.") from None
+    note(Group(pose.id, match, list(range(first, first + len(numbers)))))
+    folder = layouts.pose_key(pose.id) + "/"
+    read = functools.cache(pose.files.read) if len(set(numbers)) < len(numbers) else pose.files.read
+    for name, number, extension in zip(match.names, numbers, match.extensions, strict=True):
+        yield folder + name, read(number), extension
 
 
 def _write(path: str, members: Iterator[tuple[str, bytes, str]], listing: Listing) -> tuple[str, int]:
@@ -166,8 +186,3 @@ def _write(path: str, members: Iterator[tuple[str, bytes, str]], listing: Listin
         file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest(), size + len(tar.END)
-
-
-def _in_layout(names: tuple[str, ...], layout: str) -> list[tuple[str, int]]:
-    stored, numbers = layouts.in_layout(layouts.match_pose(names), layout)
-    return list(zip(stored.names, numbers, strict=True))

@@ -1,0 +1,140 @@
+"""Streams as `datasets` iterates them. This file and builder.py hold every private hook of `datasets` that we use."""
+
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from typing import Any
+
+import datasets
+import numpy as np
+from datasets.iterable_dataset import ExamplesIterable
+
+from ..errors import UsageError
+from ..read import ranks, shuffling
+from ..read.row_table import Row
+from .streams import TableStream
+
+_LANES = 6720  # Each is every 6,720th position of an epoch. Most counts of ranks and of workers divide this.
+
+
+class Examples(ExamplesIterable):
+    """Unlike the usual one, this resumes by position without reading what it skips, and prefetches across units."""
+
+    _state_dict: Any
+
+    def __init__(self, stream: TableStream, units: Sequence[Any]) -> None:
+        super().__init__(stream.rows, {"units": list(units)})
+        self._stream, self._units, self._epoch = stream, units, 0
+
+    def _with(self, units: Sequence[Any]) -> "Examples":
+        return Examples(self._stream, units)
+
+    def _init_state_dict(self) -> dict[str, Any]:
+        # `datasets` keeps the epoch and the ranks to itself, but its dataset calls this just before each pass.
+        owners = (
+            frame.f_locals.get("self")
+            for frame in ranks.callers()
+            if "datasets." in frame.f_globals.get("__name__", "")
+        )
+        self._prepare(next((owner for owner in owners if isinstance(owner, datasets.IterableDataset)), None))
+        self._state_dict = super()._init_state_dict() | {"data": self._stream.fingerprint}
+        return self._state_dict
+
+    def _prepare(self, dataset: Any) -> None:
+        self._epoch = self._epoch if dataset is None else dataset.epoch
+
+    def _state(self) -> dict[str, Any]:
+        state: dict[str, Any] = self._state_dict or self._init_state_dict()
+        if state["data"] != self._stream.fingerprint:
+            raise UsageError(
+                f"The stream's state is from other data: its fingerprint is {state['data']}, and this stream's is "
+                f"{self._stream.fingerprint}. Resume with the same shards and options, or begin a new epoch."
+            )
+        return state
+
+    def __iter__(self) -> Iterator[tuple[str, Row]]:
+        state = self._state()
+        for (unit, position), row in self._stream.rows(
+            self._units, (state["shard_idx"], state["shard_example_idx"]), self._epoch
+        ):
+            state.update(shard_idx=unit, shard_example_idx=position + 1)
+            yield row["key"], row
+        state.update(shard_idx=len(self._units), shard_example_idx=0)
+
+    def shuffle_data_sources(self, generator: np.random.Generator) -> "Examples":
+        units = [self._units[at] for at in deepcopy(generator).permutation(len(self._units))]
+        # With the longer units first, the shares of the nodes differ by one row at most.
+        return self._with(sorted(units, key=lambda unit: -len(unit) if isinstance(unit, range) else 0))
+
+    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "Examples":
+        chosen = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
+        return self._with([self._units[at] for at in chosen if at < len(self._units)])
+
+    def reshard_data_sources(self) -> "Examples":
+        return self._with(self._units)
+
+
+class OrderedExamples(Examples):
+    """The order of `Sampler`, with its padding and its resume. Rank r gets every `world`-th position from r on."""
+
+    def __init__(
+        self, stream: TableStream, seed: int | None, even: str | None, lanes: Sequence[int] = range(_LANES)
+    ) -> None:
+        super().__init__(stream, lanes)
+        self._seed, self._even = seed, even
+        self._torch = ranks.of_torch()  # Spawned workers have no process group.
+        self._world, self._own_rank = 1, None
+
+    def _with(self, units: Sequence[Any]) -> "OrderedExamples":
+        twin = OrderedExamples(self._stream, self._seed, self._even, units)
+        twin._torch = twin._torch or self._torch
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_torch": None if ranks.dealer() else ranks.of_torch() or self._torch}
+
+    def shuffle_data_sources(self, generator: np.random.Generator) -> "OrderedExamples":
+        return self._with(self._units)
+
+    def _prepare(self, dataset: Any) -> None:
+        super()._prepare(dataset)
+        if nodes := getattr(dataset, "_distributed", None):
+            self._world, self._own_rank = nodes.world_size, None
+        elif not ranks.dealer() and (found := ranks.of_torch() or self._torch):
+            self._own_rank, self._world = found  # type: ignore[assignment]
+
+    def _init_state_dict(self) -> dict[str, Any]:
+        state = super()._init_state_dict()
+        state.update(start=0, position=0, ranks=self._world, lanes=len(self._units), seed=str(self._seed))
+        return state
+
+    def __iter__(self) -> Iterator[tuple[str, Row]]:
+        state, world = self._state(), self._world
+        if state["seed"] != str(self._seed):
+            raise UsageError(f"The stream's state has shuffle={state['seed']}, and this stream shuffle={self._seed}.")
+        if (state["ranks"], state["lanes"]) != (world, len(self._units)):
+            if state["lanes"] not in (_LANES, _LANES / state["ranks"]):
+                raise UsageError("The state of a DataLoader's worker resumes only with as many workers and ranks.")
+            state.update(start=state["position"], ranks=world, lanes=len(self._units))
+        start, rows = state["start"], len(self._stream.table)
+        for position, row in self._stream.tagged(self._numbers(start, state["position"]), self._epoch):
+            state["position"] = min(start + (position // world + 1) * world, rows + world)
+            yield row["key"], row
+
+    def _numbers(self, start: int, resume: int) -> Iterator[tuple[int, int]]:
+        """This pass's positions, counted from `start`, each with its row."""
+        rows, world = len(self._stream.table), self._world
+        left = max(rows - start, 0)
+        length = {"pad": left + -left % world, "drop": left - left % world, None: left}[self._even]
+        lanes = np.sort(self._units)
+        if self._own_rank is not None:
+            block, size = lanes * world + self._own_rank, _LANES * world
+        elif _LANES % world:  # `datasets` then takes one of every `world` rows in a row, so lanes hold whole rounds.
+            block, size = (lanes[:, None] * world + np.arange(world)).ravel(), _LANES * world
+        else:
+            block, size = lanes, _LANES
+        for base in range((resume - start) // size * size, length, size):
+            positions = base + block[(base + block >= resume - start) & (base + block < length)]
+            numbers = (start + positions) % rows
+            if self._seed is not None:
+                numbers = shuffling.permuted(numbers, rows, shuffling.key(self._seed, self._epoch))
+            yield from zip(positions.tolist(), numbers.tolist(), strict=True)

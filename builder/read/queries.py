@@ -1,0 +1,300 @@
+"""Choosing and grouping the rows of a table by their fields."""
+
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import NamingError, UsageError, abbreviate, warn
+from ..format import schema as schemas
+from ..shards.indexing import checksum
+from . import fetching, scanning, shuffling
+from .columns import Columns, as_mapping
+from .combined_rows import Clips
+from .decoding import Skipper
+from .row_table import Member, Row, RowTable, Subset
+
+
+@dataclass(frozen=True)
+class Part:
+    """Each value of the field `by` has a fixed place between 0 and 1, whatever other rows come or go."""
+
+    by: str
+    seed: int
+    low: float
+    high: float
+    depth: int  # Partitioning a part again needs places that have nothing to do with the first ones.
+
+
+@dataclass(frozen=True)
+class Label:
+    text: str
+
+
+class Typed(str):
+    """A value from the command line, which stands for the number that it spells where the field holds numbers."""
+
+
+def text_of(value: Any) -> str:
+    """The same for equal values, whatever their dtype."""
+    if type(value) is int:
+        return f"{value}"
+    array = np.asarray(value)
+    if array.dtype.kind == "f" and np.all(np.abs(array) < 1 << 62) and np.all(array == np.round(array)):
+        array = array.astype(np.int64)
+    return repr(array.tolist())
+
+
+def row_values(table: RowTable, field: str, skipper: Skipper) -> tuple[np.ndarray, list[Any]]:
+    """One value for each row that can be read. The views of a pose row, or the frames of a clip, must agree on it."""
+    numbers, found = scanning.values(table, [field], skipper)
+    values = found[field]
+    name = max((name for name in table.queryable if f"{field}.".startswith(f"{name}.")), key=len, default=None)
+    if name and table.queryable[name].many:
+        for at, items in enumerate(values):
+            distinct = {text_of(item): item for item in items if item is not None}
+            if len(distinct) > 1:
+                raise UsageError(
+                    f"{table.locate(int(numbers[at]), 0, ()).row['key']} has several values of {field}: "
+                    f"{abbreviate(list(distinct))}. Choose among view rows, or with a function."
+                )
+            values[at] = next(iter(distinct.values()), None)
+    return numbers, values
+
+
+def grouped(table: RowTable, field: str, skipper: Skipper) -> tuple[np.ndarray, list[str], np.ndarray]:
+    """The rows that can be read, the distinct values of a field as text, and each row's position among those."""
+    numbers, values = row_values(table, field, skipper)
+    codes: dict[str, int] = {}
+    for at, value in enumerate(values):
+        if value is None or isinstance(value, dict):
+            key = table.locate(int(numbers[at]), 0, ()).row["key"]
+            raise UsageError(f"{key} has no single value of {field}, so it fits no group. Leave it out with where().")
+        values[at] = codes.setdefault(repr(value) if type(value) is str else text_of(value), len(codes))
+    return numbers, list(codes), np.array(values, np.int64)
+
+
+def label_field(table: RowTable) -> str:
+    if (name := schemas.label_column(table.queryable)) is None:
+        raise UsageError(f"{table.label} has no labels. Its columns are {abbreviate(list(table.queryable))}.")
+    return name
+
+
+def partition(table: RowTable, fractions: Sequence[float], by: str, seed: int, skipper: Skipper) -> list[Subset]:
+    if not len(fractions) or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
+        raise UsageError(f"The fractions {list(fractions)} must not be negative, and must add up to 1.")
+    if by in ("pose", "pose_id") and (ids := table.from_index("pose_id")) is not None:
+        numbers, keys = np.arange(len(table)), ids
+    elif by == "pose":
+        numbers, found = scanning.values(table, [name for name in ("key", "pose_id") if name in table.fixed], skipper)
+        pairs = zip(found["key"], found.get("pose_id", itertools.repeat(None)), strict=False)
+        keys = np.array([shuffling.key(key) if pose is None else pose for key, pose in pairs], np.uint64)
+    else:
+        numbers, texts, codes = grouped(table, label_field(table) if by == "label" else by, skipper)
+        keys = np.array([shuffling.key(text) for text in texts], np.uint64)[codes]
+    depth = sum(isinstance(rule, Part) for rule in table.order()[-1])
+    places = (shuffling.mix(keys, shuffling.key("partition", seed, depth)) >> np.uint64(11)) / (1 << 53)
+    edges = [0.0, *itertools.accumulate(map(float, fractions[:-1])), 1.0]
+    return [
+        Subset(table, numbers[(low <= places) & (places < high)], Part(by, seed, low, high, depth))
+        for low, high in itertools.pairwise(edges)
+    ]
+
+
+def with_label(table: RowTable, label: Any, skipper: Skipper) -> Subset:
+    numbers, labels = row_values(table, label_field(table), skipper)
+    ranks = {np.ndim(each) for each in labels if each is not None}
+    if np.asarray(label).dtype.kind not in "biuf" or (ranks and np.ndim(label) not in ranks):
+        raise UsageError(
+            f"No label has the form of {label!r}. with_label takes one label; for any of several, "
+            "use where({'label': [1, 5]})."
+        )
+    text = text_of(label)
+    return Subset(table, numbers[[each is not None and text_of(each) == text for each in labels]], Label(text))
+
+
+def where(
+    table: RowTable, condition: Mapping[str, Any] | Callable[[Row], Any], columns: Columns, skipper: Skipper
+) -> RowTable:
+    if callable(condition):
+        rows = scanning.rows(table, as_mapping(list(table.columns) if columns is None else columns), skipper)
+        return Subset(table, [number for number, row in rows if condition(row)])
+    if not isinstance(condition, Mapping) or columns is not None:
+        raise UsageError("where takes a dict from fields to values, or a function of a row and its columns=.")
+    # What the indexes can answer comes first, so that fewer files are read for the rest.
+    for field in sorted(condition, key=lambda field: field not in (*table.fixed, "label")):
+        numbers, values = row_values(table, field, skipper)
+        table = Subset(table, numbers[_matching(field, values, condition[field])])
+    return table
+
+
+def _matching(field: str, values: list[Any], wanted: Any) -> np.ndarray:
+    several = (
+        isinstance(wanted, Iterable) and not isinstance(wanted, (str, bytes)) and getattr(wanted, "ndim", None) != 0
+    )
+    choices = [
+        each.item() if isinstance(each, (np.generic, np.ndarray)) else each
+        for each in (wanted if several else [wanted])
+    ]
+    accepted: dict[Any, set[Any]] = {}
+    mask = np.zeros(len(values), bool)
+    for at, value in enumerate(values):
+        is_array = isinstance(value, (np.ndarray, np.generic))
+        if isinstance(value, (list, tuple, set, dict)) or (is_array and value.size != 1):
+            raise UsageError(
+                f"{field} holds several values in a row, so compare it in a function: where(lambda row: ...)."
+            )
+        kind, value = (value.dtype, value.item()) if is_array else (type(value), value)
+        if kind not in accepted:
+            accepted[kind] = {_like(choice, value, kind) for choice in choices}
+        mask[at] = value in accepted[kind]
+    if not mask.any():
+        held = {
+            isinstance(value, (str, bytes)) or getattr(value, "dtype", np.dtype(int)).kind in "US"
+            for value in values
+            if value is not None
+        }
+        for choice in choices:
+            if (
+                held
+                and choice is not None
+                and not isinstance(choice, Typed)
+                and isinstance(choice, (str, bytes)) not in held
+            ):
+                raise UsageError(f"{field} holds {'text' if True in held else 'numbers'}, so it is never {choice!r}.")
+    return mask
+
+
+def _like(choice: Any, value: Any, kind: Any) -> Any:
+    """A wanted value as a field of this kind would hold it: 0.1 finds a float32 0.1."""
+    if isinstance(choice, Typed) and isinstance(value, (int, float)):
+        text = {"true": "1", "false": "0"}.get(choice.lower(), choice)
+        if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text, re.IGNORECASE):
+            choice = int(text) if text.lstrip("+-").isdecimal() else float(text)
+    if isinstance(choice, str) and isinstance(value, bytes):
+        return choice.encode()
+    if isinstance(choice, (list, dict, set)):
+        raise UsageError(f"where compares single values, and {choice!r} is none. Use a function.")
+    return (
+        kind.type(choice).item()
+        if isinstance(choice, float) and isinstance(kind, np.dtype) and kind.kind == "f"
+        else choice
+    )
+
+
+def select(table: RowTable, chosen: Any, keys: "Keys") -> Subset:
+    chosen = (
+        chosen.to_pylist() if hasattr(chosen, "to_pylist") else chosen.tolist() if hasattr(chosen, "tolist") else chosen
+    )
+    if not isinstance(chosen, Iterable) or isinstance(chosen, str):
+        raise UsageError(f"select takes a list of keys or of row numbers, or a boolean mask, and this is {chosen!r}.")
+    items = list(chosen)
+    if items and all(isinstance(item, (bool, np.bool_)) for item in items):
+        if len(items) != len(table):
+            raise UsageError(f"The mask has {len(items):,} values, and there are {len(table):,} rows.")
+        return Subset(table, np.flatnonzero(items))
+    if wrong := [item for item in items if isinstance(item, bool) or not isinstance(item, (str, int, np.integer))]:
+        raise UsageError(f"select takes keys, row numbers or a mask of booleans, and {wrong[0]!r} fits none.")
+    try:
+        return Subset(table, [keys.number(item) for item in items])
+    except LookupError as error:
+        raise NoSuchRow(error.args[0]) from None
+
+
+class NoSuchRow(UsageError, KeyError, IndexError):
+    """Also the errors that `reader[...]` raises for the same row."""
+
+    __str__ = UsageError.__str__
+
+
+def clips(table: RowTable, length: int, step: int, stride: int, skipper: Skipper) -> Clips:
+    for name, value in (("length", length), ("step", step), ("stride", stride)):
+        if isinstance(value, bool) or not isinstance(value, (int, np.integer)) or value < 1:
+            raise UsageError(f"{name} is {value!r}, but must be a whole number of at least 1.")
+    if "view" not in table.fixed or "frames" in table.fixed or any(each.computed for each in table.columns.values()):
+        raise UsageError("clips are made of view rows as they are stored. Use rows='view', and crop after clips.")
+    if "frames" in table.columns:
+        raise UsageError("clips need the name 'frames'. Rename that column with columns={...}.")
+    unnamed = UsageError(
+        f"clips need poses named like walk/7, as {{frame}} in a pattern gives, and {table.label} has none."
+    )
+    if "name" not in table.queryable and not {"sequence", "frame"} <= table.queryable.keys():
+        raise unnamed
+    by = ["sequence", "view", *["source"] * ("source" in table.fixed)]
+    numbers, found = scanning.values(table, [*by, "frame"], skipper)
+    tracks: list[Any] = [None] * len(table)
+    frames = [0] * len(table)
+    for number, frame, *track in zip(numbers.tolist(), found["frame"], *(found[name] for name in by), strict=True):
+        if frame is not None:
+            tracks[number], frames[number] = tuple(track), int(frame)
+    if (loose := found["frame"].count(None)) == len(numbers) > 0:
+        raise unnamed
+    if loose:
+        warn(f"{loose:,} rows are in no clip, since their poses are not named like walk/7.")
+    return Clips(table, tracks, frames, int(length), int(step), int(stride))
+
+
+class Keys:
+    """Finds rows by number, by key, or by their pose's id or name."""
+
+    def __init__(self, table: RowTable) -> None:
+        self._table = table
+        self._all: dict[str, list[int]] | None = None
+
+    def number(self, item: Any) -> int:
+        table = self._table
+        if not isinstance(item, str):
+            if not -len(table) <= (at := item.__index__()) < len(table):
+                raise IndexError(f"Row {at} is out of range: there are {len(table)}.")
+            return int(at % len(table))
+        pose = re.fullmatch(r"pose_([0-9]{1,18})(/.+)?", item, re.DOTALL)
+        if pose and not any(each.opened.flat for each in table.sets):
+            key = f"pose_{int(pose[1]):06d}{pose[2] or ''}"
+            found = [n for n in table.rows_of_pose(int(pose[1])) if table.locate(n, 0, ()).row["key"] == key]
+        else:
+            found = self._by_key().get(item, [])
+        if len({(table.shard_of(number), table.locate(number, 0, ()).row.get("source")) for number in found}) > 1:
+            shards = [table.shard_of(number).label for number in found]
+            raise NamingError(f"The key {item} is in {abbreviate(shards)}. Ask by row number.")
+        if not found:
+            raise KeyError(f"There is no row {item!r} with rows={'pose' if 'views' in table.fixed else 'view'!r}.")
+        return found[0]
+
+    def _by_key(self) -> dict[str, list[int]]:
+        if self._all is None:
+            keys: dict[str, list[int]] = {}
+            for number in range(len(self._table)) if any(each.opened.flat for each in self._table.sets) else ():
+                keys.setdefault(self._table.locate(number, 0, ()).row["key"], []).append(number)
+            self._all = keys
+        return self._all
+
+    def of_pose(self, pose: int | str) -> Sequence[int]:
+        """The rows of the pose with this id or name."""
+        table = self._table
+        numbers = self._named(pose) if isinstance(pose, str) else table.rows_of_pose(pose.__index__())
+        if not numbers:
+            raise KeyError(f"There is no pose {pose} in these rows.")
+        rows = [table.locate(number, 0, ()).row for number in numbers]
+        if len({(row["pose_id"], row.get("source")) for row in rows}) > 1:
+            raise NamingError(f"Several poses are called {pose}. Choose one with where(), or by its id.")
+        return numbers
+
+    def _named(self, name: str) -> list[int]:
+        """The checksums spare reading the other names."""
+        table, wanted = self._table, name.encode(errors="replace")
+        digest, found = checksum(wanted), []
+        for number in range(len(table)) if "name" in table.queryable and "pose_id" in table.fixed else ():
+            cell = table.locate(number, 0, ("name",)).row["name"]
+            if type(cell := cell[0] if type(cell) is list else cell) is Member:
+                index = cell.shard.index
+                likely = not index.checked or index.checksums[cell.number] == digest
+                found += [number] * (likely and fetching.directly(cell.shard, cell.number) == wanted)
+        if not found:
+            raise KeyError(
+                f"No pose is named {name!r}. Give a name, an id such as 12, or to the command a range such as 12-15."
+            )
+        return found
