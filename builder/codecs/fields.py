@@ -81,7 +81,7 @@ def pick(value: Any, path: str) -> Any:
     """The value at a dotted path of keys, or None. A key may hold dots itself, and the longest one wins."""
     if not path:
         return value
-    key = _first_key(value, path) if isinstance(value, dict) else ""
+    key = first_key(value, path) if isinstance(value, dict) else ""
     return pick(value[key], path[len(key) + 1 :]) if key else None
 
 
@@ -92,11 +92,11 @@ def pick_npz(data: bytes, path: str) -> Any:
     if (found := npz.load_key(data, path)) is not None:
         return found
     files = npz.bodies(data)
-    key = _first_key(files, path)
+    key = first_key(files, path)
     return pick(npz.value_of(files[key]), path[len(key) + 1 :]) if key else None
 
 
-def _first_key(keys: Container[str], path: str) -> str:
+def first_key(keys: Container[str], path: str) -> str:
     while path and path not in keys:
         path = path.rpartition(".")[0]
     return path

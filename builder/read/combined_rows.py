@@ -119,21 +119,24 @@ class Join(Subset):
 
     def __init__(self, left: RowTable, right: RowTable) -> None:
         super().__init__(left, np.arange(len(left)), UNNAMED)
-        if both := [name for name in right.columns if name in left.columns or name in left.fixed]:
+        if any(column.computed for column in right.columns.values()):
+            raise UsageError("Crops and instances cannot be joined to other rows. Join first, and make them then.")
+        taken = {*left.columns, *left.fixed, *(name for name, column in left.queryable.items() if column.computed)}
+        if both := [name for name in right.columns if name in taken]:
             raise UsageError(f"Both sets have the column {abbreviate(both)}. Rename or leave out one with columns=.")
-        if set(left.fixed) - {"source"} != set(right.fixed) - {"source"}:
+        if set(left.fixed) - {"source", "instance"} != set(right.fixed) - {"source"}:
             raise UsageError(f"join needs rows of one kind, and these have {left.fixed} and {right.fixed}.")
         self.right, self._partners = right, Numbers(_partners(left, right))
 
     def locate(self, number: int, epoch: int = 0, names: Names = None) -> Location:
         row, steps = self.parent.locate(number, epoch, names)
         added = {
-            name: self._added[name] for name in (self.right.columns if names is None else names) if name in self._added
+            name: self.added[name] for name in (self.right.columns if names is None else names) if name in self.added
         }
         row |= _absent(added, row)
         if (partner := self._partners.array.item(number)) < 0 or not added:
             return Location(row, steps)
-        other, more = self.right.locate(partner, epoch, names)
+        other = self.right.locate(partner, epoch, names).row
         positions = {view: at for at, view in enumerate(other.get("views", ()))}
         for name, column in added.items():
             by_view = column.many and "views" in row
@@ -142,10 +145,10 @@ class Join(Subset):
                 if by_view
                 else other[name]
             )
-        return Location(row, steps + more)
+        return Location(row, steps)
 
     @lazy
-    def _added(self) -> Mapping[str, Column]:
+    def added(self) -> Mapping[str, Column]:
         """The other table's columns, and its hidden ones where this table has none of that name."""
         hidden = {name: column for name, column in self.right.queryable.items() if name not in self.parent.queryable}
         return hidden | dict(self.right.columns)
@@ -156,7 +159,7 @@ class Join(Subset):
 
     @lazy
     def queryable(self) -> Mapping[str, Column]:
-        return {**self.parent.queryable, **self._added}
+        return {**self.parent.queryable, **self.added}
 
     @property
     def sets(self) -> Sequence[Any]:

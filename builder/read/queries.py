@@ -260,6 +260,8 @@ class Keys:
         if len({(table.shard_of(number), table.locate(number, 0, ()).row.get("source")) for number in found}) > 1:
             shards = [table.shard_of(number).label for number in found]
             raise NamingError(f"The key {item} is in {abbreviate(shards)}. Ask by row number.")
+        if "instance" in table.fixed and len({table.locate(n, 0, ()).row["instance"] for n in found}) > 1:
+            raise NamingError(f"{item} has several instances. Ask by row number, or use where({{'key': ...}}).")
         if not found:
             raise KeyError(f"There is no row {item!r} with rows={'pose' if 'views' in table.fixed else 'view'!r}.")
         return found[0]

@@ -192,6 +192,25 @@ def create(path: str) -> io.BufferedWriter:
     return open(path, "xb")
 
 
+def write_inside(path: str, data: bytes, root: str, replace: bool) -> None:
+    """Write a file of an export, never outside `root`. One that is there must be the same, unless `replace`."""
+    real = os.path.realpath(root)
+    if os.path.commonpath([real, os.path.realpath(path)]) != real:
+        raise ConflictError(f"{path} leads through a link to a place outside {root}. Remove the link.")
+    with writing(path):
+        if os.path.lexists(path) and not replace:
+            with open(path, "rb") as file:
+                if file.read() == data:
+                    return
+            raise ConflictError(f"{path} exists with other content. Use an empty folder, or pass --replace.")
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        # A file that a kill cut short must not pass for a render.
+        part = os.path.join(os.path.dirname(path), f"._{os.getpid()}.part")
+        with open(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o666), "wb") as out:
+            out.write(data)
+        os.replace(part, path)
+
+
 def sync_folder(path: str) -> None:
     if not hasattr(os, "O_DIRECTORY"):
         return  # Windows cannot open a folder.

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ..errors import ConflictError, NamingError, UsageError
+from ..errors import NamingError, UsageError
 from ..naming import layouts
 from ..read import fetching
 from ..read.queries import Keys
@@ -48,7 +48,7 @@ def unpack(
         for shard, members in parts.items():
             paths = {member: _inside(root, folder, path, shard) for member, path in sorted(_files(shard, members))}
             for member, fetch in fetching.members(shard, paths):
-                _write(paths[member], fetch(shard, member), root, replace)
+                local.write_inside(paths[member], fetch(shard, member), root, replace)
             count += len(paths)
             shard.release()
     return count
@@ -105,21 +105,3 @@ def _inside(root: str, folder: str, name: str, shard: Shard) -> str:
             f"{shard.label} has the member {name!r}, which would lie outside {root}. It was not unpacked."
         )
     return os.path.join(root, folder, posixpath.normpath(name))
-
-
-def _write(path: str, data: bytes, root: str, replace: bool) -> None:
-    real = os.path.realpath(root)
-    if os.path.commonpath([real, os.path.realpath(path)]) != real:
-        raise ConflictError(f"{path} leads through a link to a place outside {root}. Remove the link.")
-    with local.writing(path):
-        if os.path.lexists(path) and not replace:
-            with open(path, "rb") as file:
-                if file.read() == data:
-                    return
-            raise ConflictError(f"{path} exists with other content. Unpack into an empty folder, or pass --replace.")
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        # A file that a kill cut short must not pass for a render.
-        part = os.path.join(os.path.dirname(path), f"._{os.getpid()}.part")
-        with open(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o666), "wb") as out:
-            out.write(data)
-        os.replace(part, path)
