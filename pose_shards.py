@@ -23,6 +23,7 @@ from pose_shards_builder.errors import (
     VersionError,
     WriteError,
 )
+from pose_shards_builder.geometry.declaration import Geometry
 from pose_shards_builder.hf.load import load_dataset
 from pose_shards_builder.hub.publishing import PublishReport, publish
 from pose_shards_builder.loading import builder
@@ -31,22 +32,25 @@ from pose_shards_builder.read.loader import Loader
 from pose_shards_builder.read.reader import ShardReader, concat
 from pose_shards_builder.read.sampler import Sampler
 from pose_shards_builder.storage.cache import Cache
+from pose_shards_builder.tools.check import CheckReport, check
 from pose_shards_builder.tools.diff import Diff, diff
 from pose_shards_builder.tools.info import info
 from pose_shards_builder.tools.unpack import unpack
 from pose_shards_builder.tools.verify import Problem, VerifyReport, verify
+from pose_shards_builder.write.declaring import declare
 from pose_shards_builder.write.edits import index, remove
 from pose_shards_builder.write.pack import pack
 from pose_shards_builder.write.reports import PackReport
 from pose_shards_builder.write.writer import ShardWriter
 
 __all__ = [
-    "Cache", "ConflictError", "DamagedError", "DecodeError", "Diff", "LimitError", "Loader", "MissingError",
-    "NamingError", "PackReport", "PoseShards", "Problem", "PublishReport", "RecBuilder", "Sampler", "SeqRecBuilder",
-    "ShardError", "ShardReader", "ShardWarning", "ShardWriter", "TarFileReader", "TransferError", "UsageError",
-    "VerifyReport", "VersionError", "WriteError", "__version__", "collate", "concat", "diff", "export_rec",
-    "find_index_file", "import_rec", "index", "info", "load_dataset", "modalities_from_flags", "pack",
-    "pack_to_shards", "publish", "remove", "sha256_file", "unpack", "verify",
+    "Cache", "CheckReport", "ConflictError", "DamagedError", "DecodeError", "Diff", "Geometry", "LimitError", "Loader",
+    "MissingError", "NamingError", "PackReport", "PoseShards", "Problem", "PublishReport", "RecBuilder", "Sampler",
+    "SeqRecBuilder", "ShardError", "ShardReader", "ShardWarning", "ShardWriter", "TarFileReader", "TransferError",
+    "UsageError", "VerifyReport", "VersionError", "WriteError", "__version__", "check", "collate", "concat", "declare",
+    "diff", "export_rec", "find_index_file", "import_rec",
+    "index", "info", "load_dataset", "modalities_from_flags", "pack", "pack_to_shards", "publish",
+    "remove", "sha256_file", "unpack", "verify",
 ]  # fmt: skip
 
 

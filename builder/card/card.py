@@ -1,5 +1,6 @@
 """What the card, README.md, says of a set: the metadata that `datasets` reads, and the blocks that people read."""
 
+import contextlib
 import glob
 import hashlib
 import itertools
@@ -8,10 +9,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import DecodeError, warn
+from ..errors import DecodeError, UsageError, warn
 from ..format import schema as schemas
 from ..format.field_table import field_table, size_text
 from ..format.manifest import Entry, Manifest
+from ..geometry.declaration import Geometry
 from ..shards import shard_set as shard_sets
 from ..storage import local
 from ..storage.local import LocalStore
@@ -178,13 +180,23 @@ def blocks(
             else "A row is one view of one pose, with `key`, `pose_id`, `view`"
         )
         + " and these fields.\n\n"
-        + _table(("field", "dtype", "shape", "notes"), fields),
+        + _table(("field", "dtype", "shape", "notes"), fields)
+        + _geometry(splits),
         "loading": f"```python\n{loading_lines(splits, repo_id or 'path/to/this/folder', revision)}\n```",
         "licence": f"The data is under the licence {_text(licence)}."
         if licence
         else "The authors have not stated a licence.",
         "citation": _citation(repo_id),
     }
+
+
+def _geometry(splits: Splits) -> str:
+    """Part of the block of fields, so that a card from before it was declared shows it too."""
+    with contextlib.suppress(UsageError):  # A later release may have declared it.
+        if lines := Geometry.from_dict(next(iter(splits.values())).geometry or {}).described():
+            intro = "The geometry, which `pose-shards check` tests and `crop` follows. Joints count from 0."
+            return f"\n\n{intro}\n\n{_table(('geometry', 'value'), lines)}"
+    return ""
 
 
 def loading_lines(splits: Splits, source: str, revision: str | None = None) -> str:

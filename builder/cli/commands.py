@@ -13,7 +13,7 @@ def taken(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names}
 
 
-def _located(args: Namespace) -> Any:
+def located(args: Namespace) -> Any:
     from ..storage.source import locate
 
     return locate(args.source, args.revision, args.token)
@@ -38,7 +38,7 @@ def pack_options(args: Namespace) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _executor(address: str | None) -> Iterator[Any]:
+def executor_at(address: str | None) -> Iterator[Any]:
     if address is None:
         yield None
         return
@@ -69,7 +69,7 @@ def pack(args: Namespace) -> None:
         where.setdefault(field, []).append(Typed(value))
     options = pack_options(args) | taken(args, "replace", "update", "renumber", "workers", "dry_run")
     options |= taken(args, "revision", "token") if args.command == "pack" else {}
-    with _executor(args.scheduler) as executor:
+    with executor_at(args.scheduler) as executor:
         report = pack(args.src, args.dest, **options, where=where, executor=executor, progress=not args.dry_run)
     print(report if args.dry_run else f"{args.dest}: {report}")
 
@@ -105,34 +105,34 @@ def cache(args: Namespace) -> None:
 def info(args: Namespace) -> None:
     from ..tools import info
 
-    found = info.info(_located(args))
+    found = info.info(located(args))
     print(json.dumps(found, indent=1) if args.json else info.summary_text(found))
 
 
 def verify(args: Namespace) -> bool:
     from ..tools.verify import verify
 
-    with _executor(args.scheduler) as executor:
-        report = verify(_located(args), **taken(args, "decode", "workers"), executor=executor, progress=not args.json)
+    with executor_at(args.scheduler) as executor:
+        report = verify(located(args), **taken(args, "decode", "workers"), executor=executor, progress=not args.json)
     print(json.dumps(report.as_dict(), indent=1) if args.json else report)
     return report.ok
 
 
 def show(args: Namespace) -> None:
+    from ..read import contact_sheet
     from ..read.reader import ShardReader
     from ..shards import shard_set as shard_sets
 
-    source = _located(args)
-    ShardReader(source, args.split or next(iter(shard_sets.open_set(source).filled))).show(
-        _poses(args), args.keypoints, args.out
-    )
-    print(f"Wrote {args.out}.")
+    source = located(args)
+    reader = ShardReader(source, args.split or next(iter(shard_sets.open_set(source).filled)))
+    files = contact_sheet.show(reader.row_table, _poses(args), args.keypoints, 0, args.out, 1)[1]
+    print(f"Wrote {files[0]}." if len(files) == 1 else f"Wrote {len(files)} pages: {files[0]} to {files[-1]}.")
 
 
 def unpack(args: Namespace) -> None:
     from ..tools import unpack
 
-    count = unpack.unpack(_located(args), args.dest, _poses(args), args.split, args.replace)
+    count = unpack.unpack(located(args), args.dest, _poses(args), args.split, args.replace)
     print(f"{args.dest}: {counted(count, 'file')}.")
 
 
@@ -148,5 +148,5 @@ def import_rec(args: Namespace) -> None:
 def export_rec(args: Namespace) -> None:
     from ..convert import export_rec
 
-    count = export_rec.export_rec(_located(args), args.dest, args.sequential, args.column, args.split, args.replace)
+    count = export_rec.export_rec(located(args), args.dest, args.sequential, args.column, args.split, args.replace)
     print(f"{args.dest}: {counted(count, 'image')}.")

@@ -1,4 +1,4 @@
-"""The roles of a declared geometry, as a manifest stores it: each names a field, and `masks` names several."""
+"""The roles of a declared geometry, as a manifest stores it: each names a field, or several."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,10 @@ ROLES = (
     "keypoints3d",
     "visible",
     "bbox",
+    "crowd",
+    "per_instance",
 )
+LISTS = ("masks", "per_instance")
 
 
 def in_columns(geometry: Mapping[str, Any], columns: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
@@ -24,12 +27,12 @@ def in_columns(geometry: Mapping[str, Any], columns: Mapping[str, str]) -> tuple
     kept, lacking = dict(geometry), []
     for role in ROLES:
         found = []
-        for field in geometry.get(role) or () if role == "masks" else filter(None, [geometry.get(role)]):
+        for field in geometry.get(role) or () if role in LISTS else filter(None, [geometry.get(role)]):
             fitting = [name for name, stored in columns.items() if f"{field}.".startswith(f"{stored}.")]
             if name := max(fitting, key=lambda name: len(columns[name]), default=None):
                 found.append(name + field[len(columns[name]) :])
             else:
                 lacking.append(field)
         if role in geometry:
-            kept[role] = found if role == "masks" else next(iter(found), None)
+            kept[role] = found if role in LISTS else next(iter(found), None)
     return kept, lacking

@@ -2,21 +2,23 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont
 
-from ..errors import UsageError, WriteError
+from ..errors import UsageError, WriteError, warn
+from ..geometry.arrays import PICTURES, Arrays
+from ..geometry.declaration import Geometry
 from ..naming import matching
-from . import decoding, fetching, queries, scanning
-from .decoding import Skipper
-from .row_table import Row, RowTable, Subset
+from . import bindings, overlays, queries
+from .bindings import View
+from .row_table import RowTable
 
-KEYPOINTS = "\0keypoints"  # No column can have this name.
-
-_TILE, _GAP, _LINE, _MARGIN = 160, 6, 18, 96
+Overlay = tuple[Geometry, Arrays]
+Poses = int | str | Sequence[int | str] | None
+_TILE, _GAP, _LINE, _MARGIN, _PAGE = 160, 6, 18, 96, 2400
 _MOST_VIEWS, _MOST_FRAMES, _FLAT_SAMPLES = 12, 6, 8
 _PAPER, _INK, _EMPTY = (250, 250, 250), (30, 30, 30), (225, 225, 225)
 _RAMP = np.array([(255, 236, 130), (245, 140, 60), (190, 55, 115), (90, 40, 140), (25, 30, 90)])  # Near to far.
@@ -24,55 +26,66 @@ _MASKS = re.compile(r"seg|mask|label|class|instance|part", re.IGNORECASE)
 _FONT = ImageFont.load_default(12)
 
 
-def of_poses(
-    table: RowTable, poses: int | str | Sequence[int | str] | None, keypoints: str | None, epoch: int
-) -> Image.Image:
+def show(
+    table: RowTable, poses: Poses, keypoints: str | None, epoch: int, out: str | os.PathLike[str] | None, page: int
+) -> tuple[Image.Image, list[str]]:
+    """One page, and the files of all: sheet.png, sheet_2.png, and so on."""
+    found, wanted, files, count = bindings.bindings(table), None, [], 0
+    groups = (list(bindings.read_views(table, numbers, found, epoch)) for numbers in _chosen(table, poses))
+    for count, picture in enumerate(_pages(_block(table, views, keypoints) for views in groups), 1):
+        wanted = picture if count == page else wanted
+        if out is not None:
+            stem, extension = os.path.splitext(out)
+            files.append(f"{stem}_{count}{extension}" if count > 1 else os.fspath(out))
+            _save(picture, files[-1])
+        elif wanted:
+            break
+    if wanted is None:
+        raise UsageError(f"There is no page {page!r}: the last is {count}." if count else "There are no poses to show.")
+    return wanted, files
+
+
+def _chosen(table: RowTable, poses: Poses) -> list[Sequence[int]]:
     if not len(table):
         raise UsageError("There are no rows to show.")
-    if poses is None and "pose_id" not in table.fixed:
-        return draw([_view_rows(table, range(min(len(table), _FLAT_SAMPLES)), keypoints, epoch)])
-    poses = table.locate(0, epoch, ()).row["pose_id"] if poses is None else poses
+    first, keys = table.locate(0, 0, ()).row, queries.Keys(table)
+    if poses is None and first.get("pose_id") is None:
+        return [range(min(len(table), _FLAT_SAMPLES))]
+    if poses is None:
+        numbers = table.rows_of_pose(first["pose_id"])
+        return [[number for number in numbers if table.locate(number, 0, ()).row.get("source") == first.get("source")]]
     try:
-        chosen = [
-            queries.Keys(table).of_pose(pose)
-            for pose in ([poses] if isinstance(poses, (int, str, np.integer)) else poses)
-        ]
+        return list(map(keys.of_pose, [poses] if isinstance(poses, (int, str, np.integer)) else poses))
     except KeyError as error:
         raise UsageError(error.args[0]) from None
-    return draw([_view_rows(table, numbers, keypoints, epoch) for numbers in chosen])
 
 
-def _view_rows(table: RowTable, numbers: Sequence[int], keypoints: str | None, epoch: int) -> list[Row]:
-    """A pose row is shown as its views, and a clip as its frames."""
-    rows = [row for _, row in Skipper("error").good(fetching.together(table, numbers, epoch), decoding.row)]
-    many = {name for name, column in table.columns.items() if column.many} | {KEYPOINTS}
-    if keypoints:
-        found = scanning.values(Subset(table, numbers), [keypoints], Skipper("error"))[1][keypoints]
-        rows = [row | {KEYPOINTS: points} for row, points in zip(rows, found, strict=True)]
-    if not {"views", "frames"} & set(table.fixed):
-        return rows
-    return [
-        {name: value[at] if name in many and isinstance(value, list) else value for name, value in row.items()}
-        | {"view": view}
-        for row in rows
-        for at, view in enumerate(row.get("views") or row["frames"])
-    ]
+def _pages(blocks: Iterable[Image.Image]) -> Iterator[Image.Image]:
+    """Blocks fill a column, and columns fill a page."""
+    placed: list[tuple[Image.Image, int, int]] = []
+    left = top = right = number = 0
 
+    def page(note: str) -> Image.Image:
+        bottom = max(y + block.height for block, _, y in placed)
+        sheet = Image.new("RGB", (right, bottom + _LINE * bool(note)), _PAPER)
+        for block, x, y in placed:
+            sheet.paste(block, (x, y))
+        ImageDraw.Draw(sheet).text((_GAP, bottom), note, _INK, _FONT)
+        return sheet
 
-def draw(groups: Sequence[Sequence[Row]]) -> Image.Image:
-    """One block for each group of view rows."""
-    blocks = [_block(rows) for rows in groups]
-    if not blocks:
-        raise UsageError("There are no poses to show.")
-    sheet = Image.new("RGB", (max(block.width for block in blocks), sum(block.height for block in blocks)), _PAPER)
-    top = 0
     for block in blocks:
-        sheet.paste(block, (0, top))
-        top += block.height
-    return sheet
+        if top and top + block.height > _PAGE:
+            left, top = right, 0
+        if left and left + block.width > _PAGE:
+            yield page(f"Page {(number := number + 1)}. More poses are on page {number + 1}.")
+            placed, left, top, right = [], 0, 0, 0
+        placed.append((block, left, top))
+        top, right = top + block.height, max(right, left + block.width)
+    if placed:
+        yield page(f"Page {number + 1}, the last." * bool(number))
 
 
-def save(picture: Image.Image, out: str | os.PathLike[str]) -> None:
+def _save(picture: Image.Image, out: str) -> None:
     try:
         picture.save(out)
     except (ValueError, KeyError):
@@ -81,23 +94,62 @@ def save(picture: Image.Image, out: str | os.PathLike[str]) -> None:
         raise WriteError(f"Cannot write {out}: {error.strerror or error}.") from None
 
 
-def _block(all_rows: Sequence[Row]) -> Image.Image:
-    rows = all_rows[:_MOST_VIEWS]
-    pictures = [dict(_pictures(row)) for row in rows]
-    names = sorted({name for each in pictures for name in each}, key=lambda name: (_rank(name, pictures), name))
+def _overlays(table: RowTable, views: Sequence[View], keypoints: str | None) -> list[Overlay | None]:
+    if keypoints:
+        given = bindings.bindings(table, Geometry(keypoints2d=keypoints))
+        numbers = dict.fromkeys(view.number for view in views)
+        found = bindings.read_views(table, numbers, given, views[0].epoch, given.bounds()[0].columns(most=1))
+        pairs = zip(views, found, strict=False)
+        return [(Geometry(pixel_center=own.geometry.pixel_center), view.arrays()) for own, view in pairs]
+    try:
+        return [(view.geometry, view.arrays()) for view in views]
+    except UsageError as error:
+        warn(f"{error} So the geometry is not drawn.")
+        return [None] * len(views)
+
+
+def _pictures_of(view: View, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """With the photograph first. Arrays with another role, such as the keypoints of ten people, are no pictures."""
+    places = view.bound.places
+    fields = {".".join(filter(None, place)): role for role, each in places.items() for place in each}
+    found = dict(_pictures({name: view.row[name] for name in names}))
+    found = {name: array for name, array in found.items() if fields.get(name, "image").startswith(PICTURES)}
+
+    def rank(name: str) -> tuple[bool, bool, bool, str]:
+        coloured = found[name].ndim > 2 and found[name].dtype == np.uint8
+        return fields.get(name) != "image", matching.rank(name)[0], not coloured, name
+
+    return {name: found[name] for name in sorted(found, key=rank)}
+
+
+def photo(view: View, side: int) -> Image.Image | None:
+    """A view's first picture with its geometry on top, `side` pixels long."""
+    for name, array in _pictures_of(view, view.row).items():
+        try:
+            overlay = view.geometry, view.arrays()
+        except UsageError:
+            overlay = None
+        return _tile(name, array, _span([array]), overlay, side)
+    return None
+
+
+def _block(table: RowTable, all_views: Sequence[View], keypoints: str | None) -> Image.Image:
+    shown = all_views[:_MOST_VIEWS]
+    rows, pictures = [view.row for view in shown], [_pictures_of(view, table.columns) for view in shown]
+    names = list(dict.fromkeys(name for each in sorted(pictures, key=len, reverse=True) for name in each))
     if not names:
         raise UsageError(f"{rows[0]['key']} has no image, depth map, mask or clip to show.")
-    lines = []
+    lines, drawn = [], _overlays(table, shown, keypoints)
     for name in names:
         arrays = [each.get(name) for each in pictures]
         span = _span([array for array in arrays if array is not None])
-        points = [row.get(KEYPOINTS) if name == names[0] else None for row in rows]
-        lines.append([_tile(name, array, span, at) for array, at in zip(arrays, points, strict=True)])
+        on_top = [overlay if name == names[0] else None for overlay in drawn]
+        lines.append([_tile(name, array, span, overlay) for array, overlay in zip(arrays, on_top, strict=True)])
     title = rows[0]["key"].partition("/")[0] if "pose_id" in rows[0] else ""
     title += "".join(
         f"   {name}: {rows[0][name]}" for name in ("name", "label") if isinstance(rows[0].get(name), (str, int))
     )
-    title += f"   (the first {len(rows)} of {len(all_rows)} views)" if len(rows) < len(all_rows) else ""
+    title += f"   (the first {len(rows)} of {len(all_views)} views)" if len(rows) < len(all_views) else ""
     views = [str(row.get("view", row["key"])) for row in rows]
     if any(tile.width > _TILE for line in lines for tile in line):
         return _grid(title, views, names, [list(line) for line in zip(*lines, strict=True)])  # Strips are too wide.
@@ -132,8 +184,7 @@ def _pictures(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
     """The arrays of a row that can be seen. Inside an npz, small arrays are cameras and keypoints, not pictures."""
     if isinstance(value, dict):
         for key, item in value.items():
-            if key != KEYPOINTS:
-                yield from _pictures(item, f"{name}.{key}" if name else str(key))
+            yield from _pictures(item, f"{name}.{key}" if name else str(key))
     elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size:
         array = value[..., 0] if value.ndim > 2 and value.shape[-1] == 1 else value
         coloured = array.ndim in (3, 4) and array.shape[-1] <= 4
@@ -141,12 +192,6 @@ def _pictures(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
         smallest = 1 if array.dtype.kind in "bu" and "." not in name else 8
         if 2 <= array.ndim <= 3 + coloured and min(sides) >= smallest:
             yield name, array
-
-
-def _rank(name: str, pictures: list[dict[str, np.ndarray]]) -> tuple[bool, bool]:
-    """The photograph comes first, and gets the keypoints."""
-    array = next(each[name] for each in pictures if name in each)
-    return matching.rank(name)[0], not (array.ndim > 2 and array.dtype == np.uint8)
 
 
 def _valid(array: np.ndarray) -> np.ndarray:
@@ -160,31 +205,38 @@ def _span(arrays: list[np.ndarray]) -> tuple[float, float]:
     return (min(float(each.min()) for each in values), max(float(each.max()) for each in values)) if values else (0, 1)
 
 
-def _tile(name: str, array: np.ndarray | None, span: tuple[float, float], points: Any) -> Image.Image:
+def _tile(
+    name: str, array: np.ndarray | None, span: tuple[float, float], overlay: Overlay | None, side: int = _TILE
+) -> Image.Image:
     if array is None:
         tile = Image.new("RGB", (_TILE, _TILE // 2), _EMPTY)
         ImageDraw.Draw(tile).text((_GAP, _GAP), "no file", _INK, _FONT)
         return tile
     if array.ndim == 4 or (array.ndim == 3 and array.shape[-1] > 4):
         picked = np.unique(np.linspace(0, len(array) - 1, _MOST_FRAMES).round().astype(int))
-        each = points if isinstance(points, np.ndarray) and points.shape[:-2] == (len(array),) else [None] * len(array)
-        frames = [_tile(name, array[at], span, each[at]) for at in picked]
+        geometry, arrays = overlay or (Geometry(), {})
+        points = arrays.get("keypoints2d", np.empty(0))
+        each = [
+            (geometry, {"keypoints2d": points[at]}) if points.shape[:-2] == (len(array),) else None for at in picked
+        ]
+        frames = [_tile(name, array[at], span, own) for at, own in zip(picked, each, strict=True)]
         strip = Image.new("RGB", (sum(frame.width + 1 for frame in frames), frames[0].height), _PAPER)
         for at, frame in enumerate(frames):
             strip.paste(frame, (at * (frame.width + 1), 0))
         return strip
-    scale = _TILE / max(array.shape[:2])
+    scale = side / max(array.shape[:2])
     size = max(1, round(array.shape[1] * scale)), max(1, round(array.shape[0] * scale))
     smooth = array.ndim == 3 and scale < 1
-    tile = Image.fromarray(_colours(name, array, span)).resize(
+    tile = Image.fromarray(colours(name, array, span)).resize(
         size, Image.Resampling.BOX if smooth else Image.Resampling.NEAREST
     )
-    if points is not None:
-        _mark(tile, np.asarray(points), scale)
+    if overlay:
+        overlays.draw(tile, scale, *overlay)
     return tile
 
 
-def _colours(name: str, array: np.ndarray, span: tuple[float, float]) -> np.ndarray:
+def colours(name: str, array: np.ndarray, span: tuple[float, float] | None = None) -> np.ndarray:
+    span = span or _span([array])
     if array.ndim == 3:
         values = np.nan_to_num(array.astype(np.float64))
         low, high = (0, 255) if array.dtype == np.uint8 else (min(span[0], 0), max(span[1], 1))
@@ -196,7 +248,7 @@ def _colours(name: str, array: np.ndarray, span: tuple[float, float]) -> np.ndar
     if array.dtype.kind != "f" and not is_depth:
         classes, where = np.unique(array, return_inverse=True)
         if _MASKS.search(name) or (len(classes) <= 32 and array.dtype.itemsize == 1):
-            return np.array([_distinct(int(value)) for value in classes], np.uint8)[where.reshape(array.shape)]
+            return np.array([overlays.distinct(int(value)) for value in classes], np.uint8)[where.reshape(array.shape)]
         if array.dtype == np.uint8:
             return array[..., None].repeat(3, -1)
     valid = _valid(array)
@@ -205,20 +257,3 @@ def _colours(name: str, array: np.ndarray, span: tuple[float, float]) -> np.ndar
     )
     ramp = np.stack([np.interp(places, range(len(_RAMP)), band) for band in _RAMP.T], -1)
     return (ramp * valid[..., None]).astype(np.uint8)
-
-
-def _distinct(value: int) -> tuple[int, ...]:
-    """Steps of the golden angle keep neighbouring values far apart in hue."""
-    return ImageColor.getrgb(f"hsv({value * 137.508 % 360:.1f},{85 - value % 3 * 20}%,100%)") if value else (0, 0, 0)
-
-
-def _mark(tile: Image.Image, points: np.ndarray, scale: float) -> None:
-    if points.ndim not in (2, 3) or points.shape[-1] not in (2, 3) or points.dtype.kind not in "iuf":
-        raise UsageError(
-            f"Keypoints need the shape (n, 2), or (n, 3) with a visibility, and these have {points.shape}."
-        )
-    pen = ImageDraw.Draw(tile)
-    for number, (x, y, *seen) in enumerate(points.reshape(-1, points.shape[-1]).tolist()):
-        if abs(x) < 1e6 and abs(y) < 1e6 and seen != [0]:
-            x, y = (x + 0.5) * scale, (y + 0.5) * scale
-            pen.ellipse((x - 2.5, y - 2.5, x + 2.5, y + 2.5), _distinct(number + 1), (0, 0, 0))

@@ -10,15 +10,18 @@ import numpy as np
 from ..codecs.registry import Decoders
 from ..errors import UsageError
 from ..format import schema as schemas
+from ..geometry.crops import Cropper
+from ..geometry.declaration import Geometry
 from ..lazy import eager_state, lazy
 from ..shards import shard_set as shard_sets
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
 from ..storage.source import Source, locate
 from ..storage.workers import SharedInteger
-from . import decoding, fetching, queries, scanning
+from . import bindings, decoding, fetching, queries, scanning
 from .columns import Columns
 from .combined_rows import Concat, Join
+from .cropped_rows import Crops, Instances
 from .decoding import Skipper
 from .row_table import Row, RowTable
 from .stored_rows import ReadOptions, StoredRows, Views, describe, readable
@@ -83,7 +86,7 @@ class ShardReader:
 
     def __repr__(self) -> str:
         table, first = self.row_table, self.row_table.sets[0]
-        kind = "clip" if "frames" in table.fixed else first.options.rows
+        kind = "clip" if "frames" in table.fixed else "instance" if "instance" in table.fixed else first.options.rows
         return f"ShardReader({table.label!r}, split={first.split!r}, {len(self)} {kind}s)"
 
     @lazy
@@ -112,6 +115,11 @@ class ShardReader:
     def metadata(self) -> Any:
         """The JSON value that was given to `ShardWriter`, or None. After `concat` or `join`, that of the first set."""
         return copy.deepcopy(self.row_table.sets[0].manifest.metadata)
+
+    @property
+    def geometry(self) -> Geometry | None:
+        """The declared one, with the fields as these rows have them. None also if the sets of a `concat` differ."""
+        return bindings.of_rows(self.row_table)
 
     @property
     def skipped(self) -> int:
@@ -251,22 +259,45 @@ class ShardReader:
             raise UsageError("join takes a ShardReader with no transform. Set that on the result.")
         return self.over(Join(self.row_table, other.row_table))
 
+    def instances(self, geometry: Geometry | None = None) -> "ShardReader":
+        """A row for each person or animal of a view, but none for a crowd. Rows gain `instance`, from 0."""
+        return self.over(Instances(self.row_table, geometry, self._skipper))
+
+    def crop(
+        self,
+        size: int | tuple[int, int],
+        box: Literal["image", "keypoints", "bbox"] = "image",
+        rotate: float = 0,
+        scale: float | tuple[float, float] = 1,
+        flip: float = 0,
+        seed: int = 0,
+        *,
+        padding: float | None = None,
+        geometry: Geometry | None = None,
+    ) -> "ShardReader":
+        """Rows of one `size`, or (height, width), in which all fields with a role have moved together. Others stay.
+
+        The `box` is enlarged by `padding` (1.25, or 1 for "image") and by a factor from `scale`, turned by up to
+        `rotate` degrees, and mirrored with the probability `flip`. The draws depend only on `seed`, the epoch and the
+        key. Rows gain `crop`, the 3x3 matrix from source pixels to theirs. `geometry` replaces the declared one.
+        """
+        return self.over(Crops(self.row_table, Cropper.of(size, box, padding, rotate, scale, flip, seed), geometry))
+
     def show(
         self,
         poses: int | str | Sequence[int | str] | None = None,
         keypoints: str | None = None,
         out: PathLike | None = None,
+        page: int = 1,
     ) -> "PIL.Image.Image":
-        """A contact sheet of views by modalities, which a notebook shows inline. `out` also saves it.
+        """A page of a contact sheet of views by modalities, which a notebook shows inline. `out` saves all pages.
 
-        `poses` are ids or names (default: the first pose). `keypoints`, such as "npz.keypoints2d", is drawn on top.
+        `poses` are ids or names (default: the first pose). The geometry is drawn on top, or else just `keypoints`,
+        a field such as "npz.keypoints2d".
         """
         from . import contact_sheet
 
-        picture = contact_sheet.of_poses(self.row_table, poses, keypoints, self.epoch)
-        if out is not None:
-            contact_sheet.save(picture, out)
-        return picture
+        return contact_sheet.show(self.row_table, poses, keypoints, self.epoch, out, page)[0]
 
 
 def concat(readers: Iterable[ShardReader]) -> ShardReader:

@@ -2,11 +2,15 @@
 
 import numpy as np
 
+from ..geometry.declaration import Geometry
 from ..storage.local import PathLike
 from ..write.reports import PackReport
 from ..write.writer import ShardWriter
 
-# The joints are hips, chest, head, nose, tail, tail tip, two ears, and then each leg's knee and paw, front legs first.
+_JOINTS = ["hips", "chest", "head", "nose", "tail", "tail_tip", "left_ear", "right_ear"]
+_JOINTS += [
+    f"{side}_{end}_{part}" for end in ("front", "back") for side in ("left", "right") for part in ("knee", "paw")
+]
 # A bone has its two joints, the radius at each, and the body part that the mask shows.
 _BONES = [
     (0, 1, 0.2, 0.23, 1), (1, 2, 0.13, 0.11, 1), (2, 3, 0.15, 0.06, 2), (2, 6, 0.07, 0.025, 2), (2, 7, 0.07, 0.025, 2),
@@ -16,11 +20,25 @@ _BONES = [
 ]  # fmt: skip
 _COATS = np.array([(205, 130, 60), (120, 120, 130), (225, 205, 165)])
 _BALLS_A_BONE = 12
+GEOMETRY = Geometry(
+    image="rgb",
+    masks=["seg"],
+    depth="depth",
+    K="npz.K",
+    R="npz.R",
+    t="npz.t",
+    keypoints2d="npz.keypoints2d",
+    keypoints3d="npz.keypoints3d",
+    depth_scale=0.001,
+    joints=_JOINTS,
+    bones=[bone[:2] for bone in _BONES],
+    flip_pairs=[(name, name.replace("left", "right")) for name in _JOINTS if name.startswith("left")],
+)
 
 
 def write_demo(dest: PathLike, poses: int = 24, views: int = 4, size: int = 128) -> PackReport:
     """Draw the animal and pack it. The label is its coat."""
-    with ShardWriter(dest, poses_per_shard=8, replace=True) as writer:
+    with ShardWriter(dest, poses_per_shard=8, replace=True, geometry=GEOMETRY) as writer:
         for pose_id in range(poses):
             joints, coat = skeleton(pose_id), pose_id % len(_COATS)
             files: dict[str, object] = {}

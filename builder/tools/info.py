@@ -1,10 +1,13 @@
 """`pose-shards info`: what a set holds, from its manifests alone."""
 
+import contextlib
+import textwrap
 from typing import Any
 
-from ..errors import warn
+from ..errors import UsageError, warn
 from ..format import schema as schemas
 from ..format.field_table import aligned, field_table, size_text
+from ..geometry.declaration import Geometry
 from ..shards import shard_set as shard_sets
 from ..shards.scanned_shard import ScannedShard
 from ..storage.local import PathLike
@@ -59,14 +62,17 @@ def summary_text(info: dict[str, Any]) -> str:
     facts += [f"{info['poses_per_shard']} poses a shard"] if info["poses_per_shard"] else []
     facts += ["labels {min} to {max}".format(**info["labels"])] if info["labels"] else []
     facts += ["images {} high and {} wide".format(*info["image_size"])] if info["image_size"] else []
-    facts += [name for name in ("geometry", "metadata") if info[name] is not None]
+    facts += ["metadata"] * (info["metadata"] is not None)
     splits = [
         (name, f"{each['shards']:,}", f"{each['poses']:,}", f"{each['rows']:,}", size_text(each["bytes"]))
         for name, each in info["splits"].items()
     ]
     fields = [(each["name"], each["dtype"], each["shape"], ", ".join(each["notes"])) for each in info["fields"]]
-    tables = (
+    tables = [
         aligned([("split", "shards", "poses", "rows", "size"), *splits]),
         aligned([("field", "dtype", "shape", "notes"), *fields]),
-    )
+    ]
+    with contextlib.suppress(UsageError):  # A later release may have declared it.
+        if lines := Geometry.from_dict(info["geometry"] or {}).described():
+            tables.append(aligned([("geometry", ""), *((name, textwrap.shorten(text, 100)) for name, text in lines)]))
     return "\n\n".join([f"{info['source']}\n{', '.join(facts)}".strip(), *tables])

@@ -10,13 +10,14 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from ..errors import ConflictError, DamagedError, MissingError, NamingError, UsageError, warn
+from ..errors import ConflictError, DamagedError, MissingError, NamingError, ShardError, UsageError, warn
 from ..format.manifest import Manifest
+from ..geometry.declaration import Geometry, checked
 from ..naming import layouts
 from ..storage import local
 from ..storage.local import PathLike
+from . import declaring, staging
 from . import poses as edits
-from . import staging
 from .pack import Layout
 from .poses import NO_ID, HeldFiles, Pose
 from .staging import Comparison
@@ -39,8 +40,9 @@ class ShardWriter:
     """Adds poses to the shards in `dest`, with the guarantees of `pack`. Use it as a context manager.
 
     Poses wait on disk, not in memory. Full shards are written as they fill, and the rest on `flush` and `close`, also
-    after an exception. `metadata` is any JSON value, which `ShardReader.metadata` gives back. The other arguments are
-    those of `pack`. A writer belongs to the process that opened it; several processes may each open their own.
+    after an exception. `metadata` is any JSON value, which `ShardReader.metadata` gives back. `geometry` is declared
+    as soon as the written poses have all its fields. The other arguments are those of `pack`. A writer belongs to the
+    process that opened it; several processes may each open their own.
     """
 
     def __init__(
@@ -52,12 +54,15 @@ class ShardWriter:
         replace: bool = False,
         *,
         metadata: Any = None,
+        geometry: Geometry | None = None,
     ) -> None:
         self._change = Transaction(
             dest, split, poses_per_shard, layout, "replace" if replace else "add", workers=1, progress=False
         )
         self._change.declare(metadata=metadata)
-        self.report = self._change.report
+        self.report, self._geometry = self._change.report, geometry
+        if geometry is not None:
+            declaring.merged(self._change.folder, checked(geometry))
         self._waiting: dict[str, dict[int | str, Pose]] = {}  # By shard, and then by id or name.
         self._full: set[str] = set()
         self._due, self._knows_names = 0.0, False
@@ -201,11 +206,19 @@ class ShardWriter:
                 os.unlink(pose.files.spool)  # type: ignore[attr-defined]
         self._full.clear()
         self._look()
+        with contextlib.suppress(ShardError):  # A later pose may bring the missing field, and else `close` raises.
+            self._declare()
         self._due = time.monotonic() + max(1, 20 * (time.monotonic() - start))
         if conflicts:
             raise ConflictError(
                 f"{next(iter(conflicts.values()))} The other poses were written, and {len(conflicts)} still wait."
             )
+
+    def _declare(self) -> None:
+        folder = self._change.folder
+        if self._geometry is not None and self._entries:
+            declaring.declare(folder.given, declaring.merged(folder, self._geometry))
+            self._geometry = None
 
     def close(self) -> None:
         """Write all poses that wait. After a failure, such as a full disk, fix its cause and call `close` again."""
@@ -216,6 +229,11 @@ class ShardWriter:
             finally:
                 if not self._waiting:
                     self._closer()
+            try:
+                self._declare()
+            except ShardError as error:
+                self._geometry = None
+                raise type(error)(f"{error} The poses are written. Declare their geometry with ps.declare.") from None
 
 
 def _leave(transaction: contextlib.ExitStack, waiting: dict[str, dict[int | str, Pose]], owner: int) -> None:

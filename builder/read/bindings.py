@@ -1,0 +1,252 @@
+"""Where the roles of a geometry are in the rows of a table, whatever `columns=`, `join` and `concat` have done."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..codecs import fields as inside
+from ..codecs import images
+from ..codecs.registry import Codec
+from ..errors import UsageError
+from ..geometry import arrays as views
+from ..geometry.arrays import Arrays
+from ..geometry.declaration import Geometry, checked
+from . import decoding, fetching
+from .columns import Column, resolve
+from .combined_rows import Concat, Join
+from .decoding import Fetch, Skipper
+from .row_table import Location, Member, Row, RowTable, Subset
+
+Place = tuple[str, str]  # A queryable column, and a path inside it.
+
+
+class Bound:
+    """One set's geometry, with the places of each role. A field that `columns=` reaches twice has several."""
+
+    def __init__(self, geometry: Geometry, places: Mapping[str, Sequence[Place]], shown: Iterable[str]) -> None:
+        self.declared, self.shown = geometry, frozenset(shown)
+        self.places = {
+            role: sorted(each, key=lambda place: place[0] not in self.shown) for role, each in places.items() if each
+        }
+        self._fitting: set[Any] = set()
+        self._only: dict[tuple[str, ...], Bound] = {}
+
+    def within(self, names: Iterable[str]) -> "Bound":
+        kept = set(names)
+        places = {role: [place for place in each if place[0] in kept] for role, each in self.places.items()}
+        return Bound(self.declared, places, self.shown & kept)
+
+    def only(self, roles: tuple[str, ...]) -> "Bound":
+        if roles not in self._only:
+            places = {role: each for role, each in self.places.items() if role.startswith(roles)}
+            self._only[roles] = Bound(self.declared, places, self.shown)
+        return self._only[roles]
+
+    def values(self, row: Row) -> dict[str, Any]:
+        found = {}
+        for role, places in self.places.items():
+            for name, path in places:
+                if (value := row.get(name)) is not None:
+                    direct = type(value) is dict and path in value
+                    found[role] = value[path] if direct else inside.pick(value, path) if path else value
+                    break
+        return found
+
+    def arrays(self, row: Row) -> Arrays:
+        try:
+            return views.shaped(self.declared, self.values(row), self._fitting)
+        except UsageError as error:
+            raise UsageError(f"In {row['key']}, {error}") from None
+
+    def write(self, row: Row, values: Mapping[str, Any]) -> None:
+        """Into a row that was just decoded, whose dicts are its own."""
+        for role, value in values.items():
+            for name, path in self.places[role]:
+                if type(whole := row.get(name)) is dict and path in whole:
+                    whole[path] = value
+                elif whole is not None:
+                    row[name] = _replaced(whole, path, value) if path else value
+
+    def columns(self, roles: tuple[str, ...] | None = None, most: int | None = None) -> list[str]:
+        """Those that hold these roles, or any."""
+        chosen = (each[:most] for role, each in self.places.items() if roles is None or role.startswith(roles))
+        return list(dict.fromkeys(name for places in chosen for name, _ in places))
+
+
+def _replaced(whole: Any, path: str, value: Any) -> Any:
+    key = path if path in whole else inside.first_key(whole, path)
+    return {**whole, key: value if key == path else _replaced(whole[key], path[len(key) + 1 :], value)}
+
+
+class Bindings(NamedTuple):
+    """Each part of a `concat` has its own geometries: none, one, or after a `join` several."""
+
+    parts: list[list[Bound]]
+    part_of: np.ndarray | None  # For each row, if there are several parts.
+
+    def at(self, number: int) -> int:
+        return 0 if self.part_of is None else int(self.part_of.item(number))
+
+    def bounds(self) -> list[Bound]:
+        return [bound for part in self.parts for bound in part]
+
+
+class Changing(Subset):
+    """A table that changes values by their roles. `given` takes the place of the declared geometry."""
+
+    given: Geometry | None
+
+
+def bindings(table: RowTable, given: Geometry | None = None) -> Bindings:
+    """The fields of `given` are those of the rows, and must exist."""
+    for field in checked(given).fields().values() if given is not None else ():
+        resolve(field, table.queryable)
+    return _bindings(table, given)
+
+
+def _bindings(table: RowTable, given: Geometry | None) -> Bindings:
+    if isinstance(table, Concat):
+        parts, offsets = list[list[Bound]](), []
+        for each in table.parts:
+            found = _bindings(each, given)
+            offsets.append(len(parts) + (np.zeros(len(each), np.int32) if found.part_of is None else found.part_of))
+            parts += found.parts
+        return Bindings(parts, np.concatenate(offsets))
+    if not isinstance(table, Subset):
+        return Bindings([_bound(table, given)], None)
+    given = given or (table.given if isinstance(table, Changing) else None)
+    parts, part_of = _bindings(table.parent, given)
+    if isinstance(table, Join):
+        theirs = _bindings(table.right, given).parts
+        if len(theirs) > 1 and any(theirs):
+            raise UsageError("The geometry of a join to a concat is not clear. Join each set, and concat them then.")
+        added = [bound.within(table.added) for bound in theirs[0]]
+        own = table.queryable.keys() - table.added.keys()
+        parts = [_joined([*(bound.within(own) for bound in part), *added], given) for part in parts]
+    return Bindings(parts, None if part_of is None else part_of[table.numbers])
+
+
+def _joined(bounds: list[Bound], given: Geometry | None) -> list[Bound]:
+    if given is None:
+        return [bound for bound in bounds if bound.places]
+    places = {role: [place for bound in bounds for place in bound.places.get(role, ())] for role in given.fields()}
+    return [Bound(given, places, [name for bound in bounds for name in bound.shown])]
+
+
+def _bound(table: RowTable, given: Geometry | None) -> list[Bound]:
+    if given is None and not table.geometry:
+        return []
+    geometry = given or Geometry.from_dict(table.geometry)
+    stored = {name: _dotted(column.stored, column.inside) for name, column in table.queryable.items()}
+    places: dict[str, list[Place]] = {}
+    for role, field in geometry.fields().items():
+        with contextlib.suppress(UsageError):  # Another set of the table has it.
+            if given:
+                name, path = resolve(field, table.queryable)
+                field = _dotted(stored[name], path)
+            places[role] = [(n, field[len(at) + 1 :]) for n, at in stored.items() if f"{field}.".startswith(f"{at}.")]
+    return [Bound(geometry, places, table.columns)]
+
+
+def _dotted(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def of_rows(table: RowTable) -> Geometry | None:
+    """With the fields as the rows have them, if all sets that declare one agree."""
+    found = set()
+    for part in filter(None, bindings(table).parts):
+        first = part[0]
+        fields = {role: _dotted(*each[0]) for role, each in first.places.items() if each[0][0] in first.shown}
+        found.add(first.declared.with_fields(fields))
+    return found.pop() if len(found) == 1 else None
+
+
+def split(row: Row, many: Iterable[str]) -> list[Row]:
+    """A pose row as its views, and a clip as its frames. `many` are the columns with an item for each."""
+    items = row.get("views") or row.get("frames")
+    if items is None:
+        return [row]
+    lists = [name for name in many if name in row]
+    return [row | {name: row[name][at] for name in lists} for at in range(len(items))]
+
+
+class View(NamedTuple):
+    """One view for those who look at it: its row, with the hidden columns that have a role, and its geometry."""
+
+    number: int
+    epoch: int
+    row: Row
+    bound: Bound
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.bound.declared
+
+    def arrays(self) -> Arrays:
+        return self.bound.arrays(self.row)
+
+
+ImageReader = Callable[[str, bytes], Any]  # Gets an image's extension and bytes, in the place of its decoder.
+
+
+def blank(extension: str, data: bytes) -> np.ndarray:
+    """Zeros of an image's size, from its header alone."""
+    return np.broadcast_to(np.uint8(0), images.describe(data)[1])
+
+
+@functools.lru_cache(maxsize=64)
+def _read_by(column: Column, read: ImageReader) -> Column:
+    own = {
+        end: Codec("header", functools.partial(read, end))
+        for end, codec in column.codecs.items()
+        if codec.name == "image"
+    }
+    return dataclasses.replace(column, codecs={**column.codecs, **own})
+
+
+def read_by(cell: Any, read: ImageReader) -> Any:
+    if type(cell) is list:
+        return [read_by(item, read) for item in cell]
+    return cell._replace(column=_read_by(cell.column, read)) if type(cell) is Member else cell
+
+
+def read_views(
+    table: RowTable,
+    numbers: Iterable[int],
+    found: Bindings,
+    epoch: int = 0,
+    names: Iterable[str] | None = None,
+    read_image: ImageReader | None = None,
+) -> Iterator[View]:
+    """The views of these rows with the columns `names`, by default those that are shown or have a role."""
+    with_roles = (name for bound in found.bounds() for name in bound.columns(most=1))
+    wanted = tuple(dict.fromkeys([*table.columns, *with_roles] if names is None else names))
+    many, unbound = [name for name in wanted if table.queryable[name].many], Bound(Geometry(), {}, ())
+    photos = {name for bound in found.bounds() for name in bound.columns(("image",))}
+    photos = {name for name in photos if name in wanted and not table.queryable[name].computed}
+
+    def value(member: Member, fetch: Fetch) -> Any:
+        return decoding.value(member if member.column.decode else member._replace(column=member.column.at("")), fetch)
+
+    def make(location: Location, fetch: Fetch) -> Row:
+        cells = {name: read_by(location.row[name], read_image) for name in photos} if read_image else {}
+        return decoding.row(Location(location.row | cells, location.steps), fetch, value)
+
+    fetched = fetching.in_order(table, numbers, epoch, wanted)
+    for number, row in Skipper("error").good(fetched, make):
+        for at, each in enumerate(split(row, many)):
+            if "views" in row:
+                each |= {"view": row["views"][at], "key": f"{row['key']}/{row['views'][at]}"}
+            elif "frames" in row:
+                each |= {"view": row["frames"][at], "key": f"{row['key']} frame {row['frames'][at]}"}
+            yield View(number, epoch, each, next(iter(found.parts[found.at(number)]), unbound))
+
+
+def with_changes(table: RowTable, name: str, **changes: Any) -> Column:
+    """A column whose values a step changes. Only its data can tell their dtypes and shapes then."""
+    return dataclasses.replace(table.queryable[name], computed=True, fields=(), **changes)
