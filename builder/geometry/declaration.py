@@ -129,6 +129,11 @@ class Geometry:
                 lines.append((name, ", ".join("{}-{}".format(*n) if type(n) is tuple else str(n) for n in items)))
         return lines
 
+    def differences(self, other: "Geometry") -> list[str]:
+        """What both say, and not alike. Poses with these two cannot be in one set."""
+        ours, theirs = (dict(dataclasses.replace(n, row_vectors=n.on_row_vectors).described()) for n in (self, other))
+        return [name for name, text in ours.items() if theirs.get(name, text) != text]
+
 
 def checked(geometry: Any) -> Geometry:
     if not isinstance(geometry, Geometry):

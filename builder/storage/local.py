@@ -204,9 +204,9 @@ def write_inside(path: str, data: bytes, root: str, replace: bool) -> None:
                     return
             raise ConflictError(f"{path} exists with other content. Use an empty folder, or pass --replace.")
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        # A file that a kill cut short must not pass for a render.
+        # A file that a kill cut short must not pass for a whole one.
         part = os.path.join(os.path.dirname(path), f"._{os.getpid()}.part")
-        with open(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o666), "wb") as out:
+        with create(part) as out:
             out.write(data)
         os.replace(part, path)
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from ..errors import ConflictError, MissingError, UsageError, abbreviate, warn
 from ..format import schema as schemas
 from ..geometry import roles
+from ..geometry.declaration import Geometry
 from ..naming import layouts
 from ..naming.discover_poses import has_digits
 from ..naming.layouts import Place
@@ -129,7 +130,7 @@ def _declare(change: Transaction, table: RowTable, columns: dict[str, str]) -> N
     geometry, lacking = roles.in_columns(geometries[0], columns) if geometries else (None, [])
     for other in [*geometries[1:], *([there.geometry] if there and there.geometry and geometry else [])]:
         ours = geometry if there and other is there.geometry else geometries[0]
-        if ours and (differing := [key for key in ours if ours[key] and other.get(key) and ours[key] != other[key]]):
+        if ours and (differing := Geometry.from_dict(ours).differences(Geometry.from_dict(other))):
             raise ConflictError(
                 f"The sets declare different geometries: they disagree on {abbreviate(differing)}. One set has one "
                 "convention, so keep them apart and mix them with ps.concat."
