@@ -6,8 +6,13 @@ This file is the public module, and also the loading script for datasets 3.x.
 from pose_shards_builder import __version__
 from pose_shards_builder.compat.packing_calls import modalities_from_flags, pack_to_shards, sha256_file
 from pose_shards_builder.compat.tar_reader import TarFileReader, find_index_file
+from pose_shards_builder.convert.export_coco import export_coco
 from pose_shards_builder.convert.export_rec import export_rec
+from pose_shards_builder.convert.export_yolo import export_yolo
+from pose_shards_builder.convert.import_coco import import_coco
+from pose_shards_builder.convert.import_nerf import import_nerf
 from pose_shards_builder.convert.import_rec import import_rec
+from pose_shards_builder.convert.import_table import import_table
 from pose_shards_builder.convert.rec_builders import RecBuilder, SeqRecBuilder
 from pose_shards_builder.errors import (
     ConflictError,
@@ -48,8 +53,8 @@ __all__ = [
     "MissingError", "NamingError", "PackReport", "PoseShards", "Problem", "PublishReport", "RecBuilder", "Sampler",
     "SeqRecBuilder", "ShardError", "ShardReader", "ShardWarning", "ShardWriter", "TarFileReader", "TransferError",
     "UsageError", "VerifyReport", "VersionError", "WriteError", "__version__", "check", "collate", "concat", "declare",
-    "diff", "export_rec", "find_index_file", "import_rec",
-    "index", "info", "load_dataset", "modalities_from_flags", "pack", "pack_to_shards", "publish",
+    "diff", "export_coco", "export_rec", "export_yolo", "find_index_file", "import_coco", "import_nerf", "import_rec",
+    "import_table", "index", "info", "load_dataset", "modalities_from_flags", "pack", "pack_to_shards", "publish",
     "remove", "sha256_file", "unpack", "verify",
 ]  # fmt: skip
 

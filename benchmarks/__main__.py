@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import link
 
-SUITES = ("reading", "packing", "remote", "recordio", "growth")
+SUITES = ("reading", "packing", "remote", "recordio", "coco", "growth")
 
 
 def main():

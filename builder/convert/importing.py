@@ -1,0 +1,166 @@
+"""What all imports of listed files share: finding the files, refusing a bad list whole, and writing the poses."""
+
+import json
+import os
+import posixpath
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any, NamedTuple, TypedDict, cast
+
+from ..codecs import images
+from ..codecs.registry import codec_for
+from ..errors import DecodeError, MissingError, NamingError, UsageError, counted
+from ..format.manifest import Manifest
+from ..geometry.declaration import Geometry
+from ..naming import layouts
+from ..naming.layouts import Place
+from ..storage.local import PathLike, read_file
+from ..write import declaring
+from ..write.pack import Layout
+from ..write.poses import NO_ID, Pose
+from ..write.reports import PackReport
+from ..write.settings import DEFAULT_POSES_PER_SHARD
+from ..write.staging import Mode
+from ..write.transaction import Transaction
+
+VIEW = "view_00"
+Content = str | Callable[[], bytes]  # A path, or what makes the bytes in the worker that writes them.
+
+
+class PackOptions(TypedDict, total=False):
+    """As `pack` takes them."""
+
+    poses_per_shard: int | None
+    layout: Layout | None
+    split: str
+    replace: bool
+    update: bool
+    renumber: bool
+    workers: int | None
+    executor: Executor | None
+    dry_run: bool
+    progress: bool | None
+
+
+def read_text(path: PathLike) -> str:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig", newline="") as file:
+            return file.read()
+    except OSError as error:
+        raise MissingError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise DecodeError(f"{path} is not UTF-8 text (at byte {error.start:,}). Save it as UTF-8.") from None
+
+
+def read_json(path: PathLike) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise DecodeError(f"{path} is not JSON: {error}. If it is cut, download it again.") from None
+
+
+class Listing:
+    """Collects everything that is wrong with a list of files, so that one run shows it all."""
+
+    def __init__(self, source: PathLike, root: PathLike) -> None:
+        self.source, self.root = source, os.path.abspath(os.path.expanduser(root))
+        self._problems: list[str] = []
+        self._listed = self._missing = 0
+        if not os.path.isdir(self.root):
+            raise MissingError(f"{root} is no folder. Give the folder that the paths in {source} start from.")
+
+    def problem(self, where: str, text: str) -> None:
+        self._problems.append(f"{where}: {text}")
+
+    def path(self, where: str, name: Any, folder: str = "", extensions: Sequence[str] = ()) -> str:
+        """A listed file, or "". Windows' separators count too. `extensions` are tried where the name has none."""
+        if not isinstance(name, str) or not name.strip() or "\0" in name:
+            self.problem(where, f"{name!r} is no file name")
+            return ""
+        self._listed += 1
+        path = os.path.normpath(os.path.join(self.root, folder, name.replace("\\", "/")))
+        if not path.startswith(os.path.join(self.root, "")):
+            self.problem(where, f"{name} is outside {self.root}")
+            return ""
+        found = [path] if os.path.isfile(path) else [each for end in extensions if os.path.isfile(each := path + end)]
+        if len(found) != 1:
+            self._missing += not found
+            self.problem(where, f"{name} may be any of {', '.join(found)}" if found else f"{name} is missing")
+        return found[0] if len(found) == 1 else ""
+
+    def refuse(self, remedy: str) -> None:
+        """`remedy` says how to give another root."""
+        if problems := self._problems:
+            if self._missing == self._listed > 100:
+                problems = [*problems[:5], f"and so on: none of the {self._listed:,} files is in {self.root}"]
+            raise (MissingError if self._missing else NamingError)(
+                f"{self.source} has {counted(len(self._problems), 'problem')}, so nothing was written. "
+                + (f"Paths start from {self.root}; {remedy}" if self._missing else "Fix these and run it again:")
+                + "".join(f"\n  {each}" for each in problems)
+            )
+
+
+def place_of(column: str, view: str, path: str) -> Place:
+    """A photo with an extension such as .jfif, or with none, gets the one that its content calls for."""
+    extension = layouts.extension(path)
+    if path and column == "rgb" and codec_for(extension).name == "bytes":
+        extension = images.extension_of(read_file(path)) or extension
+    return Place(column, view, extension or "bin")
+
+
+def is_name(text: str) -> bool:
+    """Whether a user's text can name a view or a column in a tar."""
+    plain = text.isprintable() and not {"", ".", ".."} & set(text.split("/")) and "\\" not in text
+    return plain and not layouts.is_junk(text) and text == posixpath.normpath(text)
+
+
+class _Contents(NamedTuple):
+    contents: tuple[Content, ...]
+
+    def read(self, number: int) -> bytes:
+        return read_file(content) if isinstance(content := self.contents[number], str) else content()
+
+
+def pose(identity: int | str, files: Mapping[Place, Content]) -> Pose:
+    """Each file is where its place says, whatever the rules for matching names would make of it."""
+    match, order = layouts.match_renamed({place: layouts.tree_name(place) for place in files})
+    contents = list(files.values())
+    held = _Contents(tuple(contents[at] for at in order))
+    return Pose(NO_ID, match.names, held, identity) if isinstance(identity, str) else Pose(identity, match.names, held)
+
+
+def identities(values: Sequence[Any], options: PackOptions) -> Sequence[int | str]:
+    """Whole numbers are pose ids, unless they are so far apart that most would get a shard each. Else, names."""
+    if all(type(value) is int and 0 <= value < 10**18 for value in values):
+        size = max(options.get("poses_per_shard") or DEFAULT_POSES_PER_SHARD, 1)
+        shards = len({value // size for value in values})
+        if shards <= 100 or shards * min(size, 4) <= 2 * len(set(values)):
+            return values
+    return list(map(str, values))
+
+
+def write(
+    dest: PathLike,
+    splits: Mapping[str, Sequence[Pose]],
+    geometry: Geometry,
+    options: PackOptions,
+    metadata: Callable[[Any], Any] = lambda stored: None,
+) -> PackReport:
+    """`metadata` gets what the split has stored, and gives what is to be stored."""
+    if unknown := options.keys() - PackOptions.__annotations__.keys():
+        raise TypeError(f"There is no option {min(unknown)!r}.")
+    given: dict[str, Any] = {name: value for name, value in options.items() if name != "split"}
+    replace, update = given.pop("replace", False), given.pop("update", False)
+    if replace + update + given.get("renumber", False) > 1:
+        raise UsageError("Choose one of replace, update and renumber.")
+    report, mode = PackReport(), "update" if update else "replace" if replace else "add"
+    changes = [Transaction(dest, split, mode=cast(Mode, mode), **given, report=report) for split in splits]
+    for change in changes:
+        declared = declaring.merged(change.folder, geometry)
+        stored = (change.folder.manifest() or Manifest()).metadata
+        change.declare(geometry=declared.as_dict() if declared.fields() else None, metadata=metadata(stored))
+    for change, poses in zip(changes, splits.values(), strict=True):
+        with change:
+            change.put(poses)
+            change.commit()
+    return report
