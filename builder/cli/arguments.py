@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Callable
 from typing import Any
 
 from .. import __version__
@@ -36,6 +37,13 @@ def _condition(text: str) -> tuple[str, str]:
     return field.strip(), value
 
 
+def _file_column(text: str) -> tuple[str, str]:
+    column, equals, listed = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} should be COLUMN=TABLE_COLUMN, as in rgb=path")
+    return column.strip(), listed.strip()
+
+
 def _pose_ids(text: str) -> list[int | str]:
     ids: list[int | str] = []
     for part in filter(None, text.split(",")):
@@ -47,10 +55,10 @@ def _pose_ids(text: str) -> list[int | str]:
     return ids
 
 
-def _writing(parser: _Parser, layout: str = "tree") -> None:
+def _writing(parser: _Parser, layout: str = "tree", split: str | None = "train") -> None:
     parser.flag("--poses-per-shard", "default: as stored, or else 500", type=int, metavar="N")
     parser.flag("--layout", f"default: as stored, or else {layout}", choices=("tree", "webdataset"))
-    parser.flag("--split", "default: train", default="train")
+    parser.flag("--split", f"default: {split or 'as the files are named'}", default=split)
     parser.switch("--replace", "replace poses that are there with other content")
     _workers(parser)
 
@@ -61,6 +69,11 @@ def _workers(parser: _Parser) -> None:
 
 def _scheduler(parser: _Parser) -> None:
     parser.flag("--scheduler", "run on this Dask cluster, which shares the file system", metavar="ADDRESS")
+
+
+def _taken_ids(parser: _Parser) -> None:
+    parser.switch("--update", "add or replace single files of poses that are there, and keep the rest")
+    parser.switch("--renumber", "give free ids to poses whose ids are taken")
 
 
 def _packing(parser: _Parser, layout: str = "tree") -> None:
@@ -74,8 +87,7 @@ def _packing(parser: _Parser, layout: str = "tree") -> None:
         action="extend",
         metavar="MODALITY=TEMPLATE",
     )
-    parser.switch("--update", "add or replace single files of poses that are there, and keep the rest")
-    parser.switch("--renumber", "give free ids to poses whose ids are taken")
+    _taken_ids(parser)
     parser.flag(
         "--where",
         "of shards, pack only these rows; repeat a field for several values",
@@ -178,10 +190,12 @@ def command_parser() -> argparse.ArgumentParser:
 
     show = command("show", "Draw a contact sheet of views by modalities.")
     _source(show)
-    show.flag("--out", "default: sheet.png", default="sheet.png")
+    show.flag("--out", "default: sheet.png; further pages go to sheet_2.png and so on", default="sheet.png")
     _poses(show, "ids, names, or ranges such as 3-5; default: the first pose")
-    show.flag("--keypoints", "draw these over the image, such as npz.keypoints2d")
+    show.flag("--keypoints", "draw just these, such as npz.keypoints2d; default: the declared geometry")
     show.flag("--split", "default: the first")
+
+    _geometry_commands(command)
 
     unpack = command("unpack", "Write the files back, byte for byte.")
     _source(unpack)
@@ -206,7 +220,62 @@ def command_parser() -> argparse.ArgumentParser:
     export_rec.flag("--column", "the images; default: rgb, or the only image column")
     export_rec.flag("--split", "default: train", default="train")
     export_rec.switch("--replace", "overwrite an earlier set")
+    _format_commands(command)
     return parser
+
+
+def _geometry(parser: _Parser) -> None:
+    _source(parser)
+    parser.flag("--geometry", "a YAML file with the arguments of Geometry; default: the declared one", metavar="FILE")
+
+
+def _geometry_commands(command: Callable[[str, str], _Parser]) -> None:
+    check = command("check", "Check that cameras, keypoints, masks and depth agree.")
+    _geometry(check)
+    check.switch("--propose", "propose roles from names and shapes, also if some are declared")
+    check.switch("--save", "declare the geometry if it passes")
+    check.flag("--tolerance", "default: 1", type=float, default=1.0, metavar="PIXELS")
+    check.flag("--sample", "check only so many rows", type=int, metavar="N")
+    check.flag("--split", "default: all")
+    check.switch("--json", "print JSON")
+
+    view = command("view", "Look at cameras, skeletons and depth in 3D, in the browser.")
+    _geometry(view)
+    view.flag("--port", "on 127.0.0.1; default: 8080, or the next free one", type=int, default=8080)
+    view.flag("--split", "default: the first")
+    view.switch("--no-browser", "only print the address")
+
+
+def _format_commands(command: Callable[[str, str], _Parser]) -> None:
+    coco = command("import-coco", "Turn images and a COCO annotation file into shards.")
+    coco.add_argument("annotations", help="the JSON file")
+    coco.add_argument("images", help="the folder that each file_name starts from")
+    table = command("import-table", "Turn files that a CSV, JSON Lines, Parquet or npz file lists into shards.")
+    table.add_argument("table", help="with a row for each image, and its path in file_name")
+    table.flag("--root", "the folder that the paths start from; default: the table's")
+    files = "as in rgb=path; default: rgb=file_name, and X for each X_file_name"
+    table.flag("--files", files, type=_file_column, nargs="+", action="extend", metavar="NAME=COLUMN")
+    for name, text in (("pose", "its pose"), ("view", "its view"), ("sequence", "its sequence, with --frame")):
+        table.flag(
+            f"--{name}", f"a row's cell here names {text}; repeat it for several", action="append", metavar="COLUMN"
+        )
+    table.flag("--frame", "a row's cell here is its frame number", metavar="COLUMN")
+    table.flag("--decimal", "the decimal mark of a CSV", choices=(".", ","), metavar="MARK")
+    nerf = command("import-nerf", "Turn scenes with transforms.json into shards.")
+    nerf.add_argument("src", help="a scene, a folder of scenes, or one transforms file")
+    for parser in (coco, table, nerf):
+        parser.add_argument("dest", help="the folder of the shards")
+        _writing(parser, split=None if parser is nerf else "train")
+        _taken_ids(parser)
+        _scheduler(parser)
+        parser.switch("--dry-run", "check the list and show the shards, and write nothing")
+    for name, what in (("coco", "annotations.json and images/"), ("yolo", "data.yaml, images/ and labels/")):
+        export = command(f"export-{name}", f"Write images and 2D keypoints in {name.upper()}'s format.")
+        _geometry(export)
+        export.add_argument("dest", help=f"the folder for {what}")
+        export.flag("--category", "what the instances are called; default: object", default="object")
+        export.flag("--split", "default: all")
+        export.switch("--replace", "overwrite files that differ")
 
 
 def upload_parser() -> argparse.ArgumentParser:

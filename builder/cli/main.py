@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from ..errors import ShardError, ShardWarning, UsageError
-from . import arguments, commands, hub_commands
+from . import arguments, commands, geometry_commands, hub_commands
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +26,7 @@ def _run(args: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     name = args.command.replace("-", "_")
-    run = next(getattr(module, name) for module in (commands, hub_commands) if hasattr(module, name))
+    run = next(getattr(module, name) for module in (commands, geometry_commands, hub_commands) if hasattr(module, name))
     with warnings.catch_warnings():
         warnings.simplefilter("default", ShardWarning)
         warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")

@@ -8,6 +8,8 @@ from ..errors import UsageError
 from .arrays import Arrays, keypoints
 from .declaration import AXES, Geometry
 
+_IDENTITY, _ZEROS = np.eye(3), np.zeros(8)
+
 
 def parts(geometry: Geometry, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rotation and the translation in an `extrinsics` matrix, as views of it."""
@@ -28,11 +30,11 @@ class Camera(NamedTuple):
     @classmethod
     def of(cls, geometry: Geometry, arrays: Arrays) -> "Camera":
         signs = np.array(AXES[geometry.axes], float)
-        R, t = arrays.get("R", np.eye(3)).reshape(3, 3), arrays.get("t", np.zeros(3)).reshape(3)
+        R, t = arrays.get("R", _IDENTITY).reshape(3, 3), arrays.get("t", _ZEROS[:3]).reshape(3)
         R, t = parts(geometry, arrays["extrinsics"]) if "extrinsics" in arrays else (R, t)
         R = R.T.astype(float) if geometry.on_row_vectors else R.astype(float)
         R, t = (R.T, -R.T @ t) if geometry.direction == "camera_to_world" else (R, t)
-        distortion = np.append(arrays.get("distortion", ()), np.zeros(8))[:8]
+        distortion = np.append(arrays["distortion"], _ZEROS)[:8] if "distortion" in arrays else _ZEROS
         K = arrays["K"].reshape(3, 3).astype(float) if "K" in arrays else None
         return cls(K, signs[:, None] * R, signs * t, distortion)
 
@@ -43,7 +45,7 @@ class Camera(NamedTuple):
         return np.asarray((points - self.t) @ self.R)
 
     def _distorted(self, xy: np.ndarray) -> np.ndarray:
-        k1, k2, p1, p2, k3, k4, k5, k6 = self.distortion
+        k1, k2, p1, p2, k3, k4, k5, k6 = self.distortion.tolist()
         r2, p = (xy**2).sum(-1, keepdims=True), np.array([p2, p1])
         radial = (1 + r2 * (k1 + r2 * (k2 + r2 * k3))) / (1 + r2 * (k4 + r2 * (k5 + r2 * k6)))
         return np.asarray(xy * (radial + 2 * (xy @ p)[..., None]) + r2 * p)
@@ -91,14 +93,27 @@ def reprojected(geometry: Geometry, arrays: Arrays) -> np.ndarray | None:
 
 def has_surface(depth: np.ndarray) -> np.ndarray:
     """Renderers mark "nothing here" with 0, infinity, NaN, or a huge number."""
-    return np.isfinite(depth) & (depth > 0) & (depth.astype(float) < (65504 if depth.itemsize == 2 else 1e9))
+    return (depth > 0) & (depth < (65504 if depth.itemsize == 2 else 1e9))
 
 
-def surface(geometry: Geometry, camera: Camera, depth: np.ndarray, most: int) -> tuple[np.ndarray, ...]:
-    """At most so many points of a depth map, evenly spread: their rows, their columns, and each in camera space."""
-    depth = depth.reshape(depth.shape[:2])
-    found = np.flatnonzero(has_surface(depth))
-    y, x = np.unravel_index(found[np.linspace(0, len(found) - 1, min(most, len(found))).astype(int)], depth.shape)
-    rays = camera.rays(np.stack([x, y], -1) + geometry.pixel_center)
-    rays = rays / np.linalg.norm(rays, axis=-1, keepdims=True) if geometry.depth_kind == "distance" else rays
-    return y, x, rays * (depth[y, x, None].astype(float) * geometry.depth_scale)
+class Surface(NamedTuple):
+    """Some pixels of a view's depth map, evenly spread. They hold for any axes, kind and scale."""
+
+    arrays: Arrays
+    y: np.ndarray
+    x: np.ndarray
+    points: np.ndarray  # In camera space, if the map holds z in the cameras' unit.
+    slant: np.ndarray  # The length of each ray, for z = 1.
+
+    @classmethod
+    def of(cls, geometry: Geometry, arrays: Arrays, most: int = 400) -> "Surface":
+        depth = arrays["depth"].reshape(arrays["depth"].shape[:2])
+        found = np.flatnonzero(has_surface(depth))
+        y, x = np.unravel_index(found[np.linspace(0, len(found) - 1, min(most, len(found))).astype(int)], depth.shape)
+        lens: Arrays = {role: arrays[role] for role in ("K", "distortion") if role in arrays}
+        rays = Camera.of(geometry, lens).rays(np.stack([x, y], -1) + geometry.pixel_center)
+        return cls(arrays, y, x, rays * depth[y, x, None], np.linalg.norm(rays, axis=1, keepdims=True))
+
+    def in_world(self, geometry: Geometry) -> np.ndarray:
+        points = self.points / self.slant if geometry.depth_kind == "distance" else self.points
+        return Camera.of(geometry, self.arrays).to_world(points * geometry.depth_scale)

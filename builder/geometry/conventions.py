@@ -12,12 +12,12 @@ from ..errors import UsageError
 from . import arrays as views
 from . import cameras, faults
 from .arrays import Arrays
-from .cameras import Camera
+from .cameras import Camera, Surface
 from .declaration import CHOICES, Geometry
 
 Poses = Sequence[Sequence[Arrays]]  # Some views of some poses.
 _SCALES = (1.0, 1e-3, 1e-2, 1e-1, 1e-4, 1 / 5000, 1 / 256, 10.0, 100.0, 1000.0)  # TUM's and KITTI's are among them.
-_MOST_PAIRS = 6
+_MOST_VIEWS, _MOST_PAIRS = 11, 5
 _WORDS: dict[Any, str] = {
     "opencv": "the axes are OpenCV's (x right, y down, looking along +z)",
     "opengl": "the axes are OpenGL's, as in Blender and NeRF (x right, y up, looking along -z)",
@@ -113,7 +113,7 @@ def _depth_ratio(geometry: Geometry, arrays: Arrays) -> float | None:
     return float(np.median(far[real] / own[real])) * geometry.depth_scale if real.any() else None
 
 
-def _agreement(geometry: Geometry, pairs: Sequence[Sequence[Arrays]]) -> float:
+def _agreement(geometry: Geometry, pairs: Sequence[Sequence[Surface]]) -> float:
     try:
         found = [faults.overlap(geometry, *pair) for pair in pairs]
     except UsageError:
@@ -121,12 +121,16 @@ def _agreement(geometry: Geometry, pairs: Sequence[Sequence[Arrays]]) -> float:
     return sum(each.agreeing for each in found) / max(sum(each.points for each in found), 1)
 
 
+def _spread(items: Poses, most: int) -> Poses:
+    return [items[at] for at in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+
+
 def trial(geometry: Geometry, poses: Poses, tolerance: float, with_depth: bool = True) -> Trial:
     """Each kind of evidence in turn rules out what it can. One that fits no convention rules out none."""
-    alone = [[arrays] for pose in poses for arrays in pose]
+    alone = _spread([[arrays] for pose in poses for arrays in pose], _MOST_VIEWS)
     pairs = [pair for pose in poses for pair in itertools.pairwise(pose)]
     fitting, closest = _variants(geometry), None
-    if _median(_reprojection, geometry, alone) is not None or geometry.keypoints2d:
+    if geometry.K and geometry.keypoints2d and geometry.keypoints3d:
         for tried in (fitting, [replace(each, distortion=None) for each in fitting if each.distortion]):
             errors = [(error, each) for each in tried if (error := _median(_reprojection, each, alone)) is not None]
             closest = min([*errors, *filter(None, [closest])], key=lambda pair: pair[0], default=None)
@@ -138,7 +142,7 @@ def trial(geometry: Geometry, poses: Poses, tolerance: float, with_depth: bool =
         return [each for value, each in values if value is not None and low <= value <= high] or fitting
 
     if all(each.points == "camera" for each in fitting):
-        fitting = narrowed(_handed_over, pairs, 0, tolerance)
+        fitting = narrowed(_handed_over, _spread(pairs, _MOST_PAIRS), 0, tolerance)
     if geometry.depth and with_depth:
         fitting = [
             replace(each, depth_kind=kind, depth_scale=scale)
@@ -146,10 +150,10 @@ def trial(geometry: Geometry, poses: Poses, tolerance: float, with_depth: bool =
             for kind in CHOICES["depth_kind"]
             for scale in {geometry.depth_scale, *(n for n in _SCALES if not 0.8 < n / geometry.depth_scale < 1.25)}
         ]
-        fitting = narrowed(_depth_ratio, alone[:8], 0.6, 1.4) if closest else fitting
+        fitting = narrowed(_depth_ratio, alone, 0.6, 1.4) if closest else fitting
         pairs = [pair for pair in pairs if all(faults.has_depth(geometry, each) for each in pair)]
-        pairs = pairs[:: -(-len(pairs) // _MOST_PAIRS) or 1]
-        shares = [_agreement(each, pairs) for each in fitting]
+        surfaces = [[Surface.of(geometry, each, 200) for each in pair] for pair in _spread(pairs, _MOST_PAIRS)]
+        shares = [_agreement(each, surfaces) for each in fitting]
         if (best := max(shares, default=0)) >= 0.05:
             fitting = [each for each, share in zip(fitting, shares, strict=True) if share >= 0.6 * best]
     return Trial(sorted(fitting, key=lambda each: (len(changes(geometry, each)), each.depth_scale)), closest)

@@ -8,11 +8,10 @@ import numpy as np
 from . import arrays as views
 from . import cameras
 from .arrays import PICTURES, Arrays
-from .cameras import Camera
+from .cameras import Camera, Surface
 from .declaration import Geometry
 
 Faults = dict[str, str | None]  # For each check that could be made, what it found.
-_DEPTH_POINTS = 400
 
 
 def offsets(geometry: Geometry, arrays: Arrays) -> np.ndarray:
@@ -131,17 +130,18 @@ def has_depth(geometry: Geometry, arrays: Arrays) -> bool:
     return posed and "depth" in arrays and "K" in arrays and is_intrinsic(arrays["K"].reshape(3, 3))
 
 
-def overlap(geometry: Geometry, first: Arrays, second: Arrays) -> Overlap:
+def overlap(geometry: Geometry, first: Surface, second: Surface) -> Overlap:
     with np.errstate(all="ignore"):
-        return Overlap(*np.add(_seen(geometry, first, second), _seen(geometry, second, first)).tolist())
+        return Overlap(*np.add(_seen(geometry, first, second.arrays), _seen(geometry, second, first.arrays)).tolist())
 
 
-def _seen(geometry: Geometry, source: Arrays, target: Arrays) -> Overlap:
-    ours, theirs = Camera.of(geometry, source), Camera.of(geometry, target)
-    depth = target["depth"].reshape(target["depth"].shape[:2])
-    points = theirs.from_world(ours.to_world(cameras.surface(geometry, ours, source["depth"], _DEPTH_POINTS)[2]))
+def _seen(geometry: Geometry, source: Surface, target: Arrays) -> Overlap:
+    theirs, depth = Camera.of(geometry, target), target["depth"].reshape(target["depth"].shape[:2])
+    points = theirs.from_world(source.in_world(geometry))
     pixels = theirs.pixels(points) - geometry.pixel_center
     framed = ((pixels >= 0) & (pixels < np.array(depth.shape[::-1]) - 1)).all(1)
+    if not framed.any():
+        return Overlap(len(points), 0, 0, 0, 0)
     (x, y), (u, v) = np.divmod(pixels[framed].T, 1)
     around = depth[y.astype(int)[:, None] + (0, 0, 1, 1), x.astype(int)[:, None] + (0, 1, 0, 1)]
     real, around = cameras.has_surface(around), around.astype(float) * geometry.depth_scale

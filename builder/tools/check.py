@@ -14,6 +14,7 @@ import yaml
 from ..errors import UsageError, abbreviate, counted
 from ..geometry import conventions, faults, proposals
 from ..geometry.arrays import Arrays
+from ..geometry.cameras import Surface
 from ..geometry.declaration import Geometry
 from ..read import bindings, shuffling
 from ..read.bindings import View
@@ -191,7 +192,7 @@ def _moment(view: View) -> Any:
 
 def findings(found: Iterable[View], tolerance: float) -> Iterator[tuple[View, np.ndarray, faults.Faults]]:
     """Each view with its reprojection offsets and its checks. Depth is compared with the view before."""
-    last: tuple[View, Arrays] | None = None
+    last: tuple[View, Surface] | None = None
     for view in found:
         key, geometry = view.row["key"], view.geometry
         try:
@@ -201,11 +202,12 @@ def findings(found: Iterable[View], tolerance: float) -> Iterator[tuple[View, np
         except UsageError as wrong:
             arrays, offsets, result = {}, np.empty((0, 2)), {"shapes": str(wrong).removeprefix(f"In {key}, ")}
         if faults.has_depth(geometry, arrays) and not any(map(result.get, ("NaNs", "rotations", "sizes"))):
+            surface = Surface.of(geometry, arrays)
             if last and _moment(last[0]) == _moment(view) and last[0].row["key"] != key:
-                seen = faults.overlap(geometry, last[1], arrays)
+                seen = faults.overlap(geometry, last[1], surface)
                 if (fault := seen.fault()) or seen.agreeing >= 0.02 * seen.points > 0:
                     result["depth between views"] = fault and f"with {last[0].row['key']}, {fault}"
-            last = view, arrays
+            last = view, surface
         yield view, offsets, result
 
 

@@ -51,10 +51,10 @@ def merged(folder: SplitFolder, geometry: Geometry) -> Geometry:
     if not manifest or not manifest.geometry:
         return geometry
     there = Geometry.from_dict(manifest.geometry)
-    theirs, ours = dict(there.described()), dict(geometry.described())
-    if differing := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
+    if differing := geometry.differences(there):
         raise ConflictError(
             f"{folder.root} declares another geometry: they differ in {abbreviate(differing)}. Write to a new folder "
             "and mix the sets with ps.concat, or change the set's geometry first with ps.declare."
         )
-    return dataclasses.replace(there, **{name: getattr(geometry, name) for name in ours})
+    added = [name for name, _ in geometry.described()] + ["flip_pairs"] * (there.flip_pairs is None)
+    return dataclasses.replace(there, **{name: getattr(geometry, name) for name in added})
