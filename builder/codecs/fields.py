@@ -62,6 +62,8 @@ def _describe_value(
     # A pickle can hold one list many times over, so each is entered once for each path.
     if plain and isinstance(value, (dict, list)) and len(path) < 32 and (mark := hash((id(value), path))) not in seen:
         seen.add(mark)
+        if isinstance(value, list) and {int, float}.issuperset(kinds := dict.fromkeys(map(type, value))):
+            value = [kind() for kind in kinds]  # One number stands for all of its type.
         for key, item in value.items() if isinstance(value, dict) else ((None, item) for item in value):
             if len(fields) >= MOST_FIELDS:
                 break
