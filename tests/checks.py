@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import socket
 import subprocess
 import sys
 import warnings
@@ -99,3 +100,11 @@ def python(code, *arguments, **options):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def torchrun(*arguments):
+    """Run a script on two ranks, which meet on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    code = "from torch.distributed.run import main; main()"
+    python(code, *meeting, *arguments, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})

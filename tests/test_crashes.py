@@ -13,15 +13,15 @@ import pytest
 import pose_shards as ps
 
 import renders
-from checks import COMMAND, assert_same, exact, python, read
+from checks import COMMAND, assert_same, command, exact, keys, python, read
 
 # Stops at the nth call that changes the disk. One import serves all steps: each is a forked process.
 STEPPER = """
 import errno, os, signal, sys
 from pose_shards_builder.cli.main import main
-from pose_shards_builder.write import pack
+from pose_shards_builder.write import edits, pack
 
-how, split = sys.argv[1:]
+how, *command = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # Also when the tests run as a background job.
 for line in sys.stdin:
     if not (child := os.fork()):
@@ -41,24 +41,36 @@ for line in sys.stdin:
         for name in ("replace", "fsync", "unlink", "mkdir"):
             setattr(os, name, counted(getattr(os, name)))
         os.dup2(2, 1)
-        status = main(["pack", "more", "shards", "--replace", "--workers", "1", "--split", split])
+        status = main([*command, "--workers", "1"])
         os._exit(status if left <= 0 else 99)
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 """
 
 
+CHANGES = {
+    "replace": "pack more shards --replace",
+    "new split": "pack more shards --split test",
+    "update": "pack seg shards --update",
+    "renumber": "pack more shards --renumber",
+    "remove": "remove shards --poses 1 2",
+}
+
+
 @pytest.mark.parametrize(
-    ("how", "split"), [("kill", "train"), ("kill", "test"), ("ctrl-c", "train"), ("full disk", "train")]
+    ("how", "change"), [*(("kill", change) for change in CHANGES), ("ctrl-c", "replace"), ("full disk", "replace")]
 )
-def test_a_packer_that_stops_at_any_step_leaves_whole_poses_and_a_rerun_no_litter(how, split):
-    old, new = renders.make("renders", [0, 1, 2], views=1), renders.make("more", [1, 3, 4], views=1, seed=1)
-    ps.pack("renders", "before", 2)
-    shutil.copytree("before", "after")
-    ps.pack("more", "after", replace=True, split=split)
+def test_a_change_that_stops_at_any_step_leaves_whole_poses_and_a_rerun_no_litter(how, change):
+    arguments, old = CHANGES[change].split(), renders.make("renders", [0, 1, 2], views=1)
+    renders.make("more", [1, 3], views=1, seed=1)
+    renders.write("seg", {f"pose_{pose}/seg/view_00.png": renders.dot(1) for pose in (1, 2)})
+    ps.pack("renders", "shards", 2)
+    shutil.copytree("shards", "before")
+    assert command(*arguments).status == 0
+    new, after = read("shards"), renders.contents("shards")
     statuses = set()
     with open("said", "w") as said:
         stepper = subprocess.Popen(
-            [sys.executable, "-c", STEPPER, how, split],
+            [sys.executable, "-c", STEPPER, how, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=said,
@@ -73,11 +85,13 @@ def test_a_packer_that_stops_at_any_step_leaves_whole_poses_and_a_rerun_no_litte
                 break
             statuses.add(status)
             found = read("shards")
-            assert {0, 1, 2} <= {row["pose_id"] for row in found}
+            assert set(keys(old)) & set(keys(new)) <= set(keys(found))
             assert all(exact(row) in exact(old + new) for row in found)
-            ps.pack("more", "shards", replace=True, split=split, workers=1)
-            assert renders.contents("shards") == renders.contents("after"), step
-    assert step > 20
+            # A removal that had landed is refused the second time, and the next writer tidies up.
+            if "There is no pose" in command(*arguments, "--workers", 1).err:
+                ps.index("shards", workers=1)
+            assert renders.contents("shards") == after, step
+    assert step > 12
     assert statuses - {0} == {{"kill": -signal.SIGKILL, "ctrl-c": 130, "full disk": 1}[how]}
     assert "Traceback" not in Path("said").read_text()
 

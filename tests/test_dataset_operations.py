@@ -1,5 +1,6 @@
 """Values through the operations of `datasets`: they stay as they are, or the operation raises our error."""
 
+import functools
 import json
 import os
 import pickle
@@ -18,6 +19,7 @@ from test_images import noise, oriented, png_holding, saved, tiff_file
 
 pytestmark = pytest.mark.builder
 both_ways = pytest.mark.parametrize("streaming", [True, False])
+INTERLEAVE = functools.partial(datasets.interleave_datasets, stopping_strategy="all_exhausted")
 DATASETS_3 = datasets.__version__.startswith("3.")
 
 
@@ -89,7 +91,7 @@ def test_an_operation_keeps_every_value(operation, images, streaming):
 
 @both_ways
 @pytest.mark.parametrize("operation", OPERATIONS)
-@pytest.mark.parametrize("combine", [datasets.concatenate_datasets, datasets.interleave_datasets])
+@pytest.mark.parametrize("combine", [datasets.concatenate_datasets, INTERLEAVE], ids=["concatenate", "interleave"])
 def test_after_combining_sets_that_differ_an_operation_is_exact_or_refused(combine, operation, streaming):
     def outcome(name, first, second):
         wanted = [write(f"{name}{n}", {name: value})[0] for n, value in enumerate((first, second))]

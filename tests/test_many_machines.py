@@ -2,9 +2,6 @@
 
 import os
 import signal
-import socket
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -14,7 +11,7 @@ import pytest
 import pose_shards as ps
 
 import renders
-from checks import ROOT, command
+from checks import ROOT, command, torchrun
 
 
 @pytest.fixture
@@ -58,25 +55,7 @@ def test_training_on_two_ranks_stops_mid_epoch_resumes_and_sees_each_row_once():
     train = ps.ShardReader("data", columns=[]).partition([0.8, 0.2])[0]
 
     def run(*flags):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        torchrun = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            "--master-addr=127.0.0.1",
-            f"--master-port={port}",
-        ]
-        arguments = [ROOT / "examples/train.py", "data", "--epochs=2", "--checkpoint=run.pt", "--keys=seen", *flags]
-        done = subprocess.run(
-            [*torchrun, *arguments],
-            capture_output=True,
-            text=True,
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-            timeout=200,
-        )
-        assert done.returncode == 0, done.stderr
+        torchrun(ROOT / "examples/train.py", "data", "--epochs=2", "--checkpoint=run.pt", "--keys=seen", *flags)
         return [Path(f"seen.{rank}").read_text().splitlines() for rank in (0, 1)]
 
     assert [len(lines) for lines in run("--steps=2")] == [16, 16]

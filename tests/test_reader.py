@@ -114,7 +114,7 @@ def test_a_reader_pickles_small_and_refuses_a_set_that_changed(shards):
     renders.make("more", [6])
     ps.pack("more", shards)
     with pytest.raises(ps.ConflictError, match="has changed since"):
-        len(pickle.loads(data))
+        pickle.loads(data)[0]
 
 
 def test_a_reader_keeps_its_folder_when_the_working_directory_changes(shards, expected, monkeypatch):

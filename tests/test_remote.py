@@ -97,7 +97,7 @@ def test_requests_are_few_and_the_token_goes_to_the_hub_alone(hub, shards, route
     hub.seen.clear()
     read(REPO, route)
     assert [len(hub.requests(f"/resolve/.*shard_0000{n}")) for n in range(3)] == [2, 2, 2]
-    assert len(hub.requests("GET /blobs/")) == 3
+    assert len(hub.requests("GET /blobs/")) == 3 + (route == "streamed")  # One image decides whether PIL can hold it.
     assert {(each.on_cdn, each.token) for each in hub.seen} == {(False, hub_stand_in.TOKEN), (True, None)}
 
 

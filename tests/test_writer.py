@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -135,6 +136,9 @@ def test_a_pose_that_another_writer_took_meanwhile_costs_no_other():
         with ps.ShardWriter("shards") as fast:
             fast.add(2, pose(2, seed=1))
     assert_same(read("shards"), renders.rows([0, 1]) + renders.rows([2], seed=1) + renders.rows([3, 4]))
+    with pytest.warns(ps.ShardWarning, match="1 poses were not written"):
+        del slow
+        gc.collect()
 
 
 @pytest.mark.parametrize(("pose_id", "label"), [(-1, None), (1.0, None), (True, None), (0, "wolf"), (0, True), (0, {})])

@@ -12,7 +12,7 @@ from ..codecs import images, registry
 from ..codecs.fields import UNREADABLE
 from ..errors import DamagedError, DecodeError, LimitError, MissingError, UsageError, abbreviate
 from ..format import arrow_types
-from ..read import decoding, fetching
+from ..read import decoding
 from ..read.columns import Column
 from ..read.decoding import Fetch
 from ..read.row_table import Location, Member, Row, RowTable
@@ -122,20 +122,18 @@ def _fits_pil(table: RowTable, column: Column) -> bool:
     fields = [field for field in column.fields if field["dtype"] != UNREADABLE]
     if not all(pil_images.fits(each["dtype"], each[end]) for each in fields for end in ("min_shape", "max_shape")):
         return False
-    # The first release's schemas call 16-bit colour uint8, and give a TIFF one page. So the first file has a say.
-    extensions = column.codecs.keys()
-    colour = any(len(field["min_shape"]) == 3 for field in fields)
-    if not column.decode or not (
-        extensions & {"tif", "tiff", "gif", "webp"} or (colour and extensions & {"png", "ppm"})
-    ):
-        return True
+    # The first release's schemas call 16-bit colour uint8 and give a TIFF one page, and a tar alone has no schema.
+    # So the first file has a say.
+    doubtful = {"tif", "tiff", "gif", "webp"}
+    doubtful |= {"png", "ppm"} if not fields or any(len(field["min_shape"]) == 3 for field in fields) else set()
     shards = (
-        shard for each in table.sets for shard in each.opened.shards if shard.entry and not shard.entry.compressed
+        shard for each in table.sets for shard in each.opened.shards if column.decode and doubtful & {*column.codecs}
     )
     with contextlib.suppress(*DATA_FAULTS):
-        if shard := next((shard for shard in shards if column.stored in shard.schema), None):
-            first = next(member for member in shard.index.column(column.stored) if member >= 0)
-            return pil_images.fits(*images.describe(fetching.directly(shard, first)))
+        for shard in shards:
+            if (shard.has_index or (shard.entry and not shard.entry.compressed)) and column.stored in shard.schema:
+                first = next(member for member in shard.index.column(column.stored) if member >= 0)
+                return pil_images.fits(*images.describe(shard.read(first)))
     return True
 
 

@@ -1,6 +1,8 @@
 """`PoseMember`: the `datasets` feature that keeps a file as its bytes, and so every dtype, shape and bit."""
 
 import copy
+import sys
+import threading
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -15,6 +17,7 @@ from ..shards.shard import undecodable
 from .write_back import Kinds
 
 _STORAGE = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})
+_trials = threading.local()
 
 
 def stored(value: Any) -> dict[str, Any] | None:
@@ -74,6 +77,8 @@ class PoseMember:
         return list(map(stored, value)) if self.many else stored(value)
 
     def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
+        if _is_trial(value):
+            return None
         values = list(map(_decoded, value if self.many else [value]))
         for each in values:
             self._kinds.note(each)
@@ -93,6 +98,18 @@ class PoseMember:
                 [[stored(rebuilt(item)) for item in row] if row.is_valid else None for row in storage], self()
             )
         return pa.array([stored(rebuilt(row)) for row in storage], self())
+
+
+def _is_trial(value: Any) -> bool:
+    """Whether `datasets` only asks if a list, as `batch` makes them, needs decoding.
+
+    It decodes the first item and tests `decoded != item`, which no array can answer. Then it decodes that item again.
+    """
+    caller = sys._getframe(3)
+    if caller.f_code.co_name != "decode_nested_example" or caller.f_locals.get("first_elmt") is not value:
+        return False
+    _trials.last = None if getattr(_trials, "last", None) is value else value
+    return _trials.last is value
 
 
 def _decoded(value: Any) -> Any:

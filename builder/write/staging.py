@@ -104,7 +104,7 @@ def stage(job: Job) -> Staged:
     stored = edits.stored_poses(job.base) if job.base else {}
     unnamed = set(job.base.index.unnamed) if job.base else set()
     poses = {pose_id: pose for pose_id, pose in stored.items() if pose_id not in job.deleted or job.deleted_columns}
-    poses |= {pose.id: pose for pose in job.poses if pose.id not in job.ignored}
+    poses |= (given := {pose.id: pose for pose in job.poses if pose.id not in job.ignored})
     if not poses:
         return Staged(None, [], [])
 
@@ -112,7 +112,7 @@ def stage(job: Job) -> Staged:
         old = stored.get(pose.id)
         if pose.id in job.deleted:
             return edits.without(pose, job.deleted_columns)
-        if old and pose.files == old.files:
+        if pose.id not in given:
             return pose
         was_named = old is not None and NAME.column in old.match.cells and pose.id not in unnamed
         if pose.name is None and not was_named:

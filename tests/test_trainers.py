@@ -1,0 +1,35 @@
+"""Lightning, accelerate and transformers' Trainer, each on two ranks."""
+
+import json
+from pathlib import Path
+
+import lightning  # noqa: F401
+import pytest
+from torch.utils.data import ConcatDataset, Subset
+
+import pose_shards as ps
+
+from checks import ROOT, torchrun
+
+WORKING = [
+    "lightning sampler", "lightning ranked sampler", "lightning stream", "accelerate sampler", "accelerate stream",
+    "transformers reader", "transformers stream",
+]  # fmt: skip
+
+
+def test_an_epoch_sees_each_row_once_and_the_next_has_a_new_order(shards):
+    torchrun(ROOT / "tests/trainers.py", *WORKING, "accelerate ranked sampler")
+    first, second = (json.loads(Path(f"seen.{rank}").read_text()) for rank in (0, 1))
+    for case in WORKING:
+        epochs = [first[case][:9] + second[case][:9], first[case][9:] + second[case][9:]]
+        assert (list(map(sorted, epochs)), epochs[0] != epochs[1]) == ([list(range(18))] * 2, True), case
+    assert "Leave out rank and world_size" in first["accelerate ranked sampler"]
+
+
+def test_a_sampler_over_torchs_wrappers_keeps_its_guarantees(shards):
+    readers = [ps.ShardReader(shards, rows="pose", views=1) for _ in range(2)]
+    sampler = ps.Sampler(ConcatDataset([Subset(readers[0], [4, 1, 2]), readers[1]]))
+    sampler.set_epoch(3)
+    assert (sorted(sampler), [reader.epoch for reader in readers]) == (list(range(9)), [3, 3])
+    with pytest.raises(ps.UsageError, match="other data"):
+        ps.Sampler(ConcatDataset([Subset(readers[0], [4, 1, 3]), readers[1]])).load_state_dict(sampler.state_dict())

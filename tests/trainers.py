@@ -1,0 +1,76 @@
+"""Two epochs on each rank under each framework, with default settings. It writes the keys that every step saw."""
+
+import json
+import os
+import sys
+
+import accelerate
+import lightning
+import torch
+import transformers
+from torch.utils.data import DataLoader
+
+import pose_shards as ps
+
+reader = ps.ShardReader("shards", columns=[])
+
+
+def source(kind):
+    return ps.load_dataset(reader, streaming=True, shuffle=0, even="pad") if kind == "stream" else reader
+
+
+def loader(kind):
+    options = {"rank": int(os.environ["RANK"]), "world_size": 2} if kind == "ranked sampler" else {}
+    sampler = ps.Sampler(reader, **options) if "sampler" in kind else None
+    return DataLoader(source(kind), 3, sampler=sampler, collate_fn=numbers)
+
+
+def numbers(rows):
+    return {"rows": torch.tensor([row["pose_id"] * 3 + int(row["view"][-1]) for row in rows])}
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+    def forward(self, rows):
+        self.seen += rows.tolist()
+        return {"loss": self.weight.sum()}
+
+    def training_step(self, batch):
+        return self(**batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def under_lightning(kind, model):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(accelerator="cpu", devices=2, max_epochs=2, **quiet).fit(model, loader(kind))
+
+
+def under_accelerate(kind, model):
+    batches = accelerate.Accelerator(cpu=True).prepare(loader(kind))
+    for _ in range(2):
+        for batch in batches:
+            model(**batch)
+
+
+def under_transformers(kind, model):
+    arguments = transformers.TrainingArguments(
+        "out", use_cpu=True, per_device_train_batch_size=3, max_steps=6, remove_unused_columns=False, disable_tqdm=True
+    )
+    transformers.Trainer(model, arguments, numbers, source(kind)).train()
+
+
+found = {}
+for case in sys.argv[1:]:
+    framework, _, kind = case.partition(" ")
+    try:
+        globals()[f"under_{framework}"](kind, model := Model())
+        found[case] = model.seen
+    except ps.UsageError as error:
+        found[case] = str(error)
+with open(f"seen.{os.environ['RANK']}", "w") as file:
+    json.dump(found, file)
