@@ -6,7 +6,6 @@ import datasets
 import pytest
 
 import pose_shards as ps
-from pose_shards_builder.card import document
 
 import renders
 from checks import read
@@ -55,7 +54,9 @@ def test_splits_are_those_of_datasets_here_on_the_hub_and_after_indexing(kind, h
     assert texts({name: read("theirs", split=name) for name in wanted}) == texts(ps.load_dataset("theirs")) == wanted
     assert texts(datasets.load_dataset("theirs", streaming=True)) == wanted
     if kind == "card":
-        assert document.loads(Path("theirs/README.md").read_text())[0]["configs"] == document.loads(CARD)[0]["configs"]
+        assert Path("theirs/README.md").read_text() == CARD
+    ps.publish("theirs", "user/copy")
+    assert texts(ps.load_dataset("user/copy")) == texts(datasets.load_dataset("user/copy", streaming=True)) == wanted
 
 
 def test_dotted_names_that_collapse_into_one_row_get_a_warning():

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import lightning  # noqa: F401
 import pytest
 from torch.utils.data import ConcatDataset, Subset
 
@@ -12,18 +11,22 @@ import pose_shards as ps
 from checks import ROOT, torchrun
 
 WORKING = [
-    "lightning sampler", "lightning ranked sampler", "lightning stream", "accelerate sampler", "accelerate stream",
+    "lightning sampler", "lightning ranked sampler", "lightning stream", "lightning stream in a worker",
+    "accelerate sampler", "accelerate stream", "accelerate undispatched stream",
     "transformers reader", "transformers stream",
 ]  # fmt: skip
 
 
 def test_an_epoch_sees_each_row_once_and_the_next_has_a_new_order(shards):
-    torchrun(ROOT / "tests/trainers.py", *WORKING, "accelerate ranked sampler")
+    torchrun(
+        ROOT / "tests/trainers.py", *WORKING, "accelerate ranked sampler", "lightning stream in a persistent worker"
+    )
     first, second = (json.loads(Path(f"seen.{rank}").read_text()) for rank in (0, 1))
     for case in WORKING:
         epochs = [first[case][:9] + second[case][:9], first[case][9:] + second[case][9:]]
         assert (list(map(sorted, epochs)), epochs[0] != epochs[1]) == ([list(range(18))] * 2, True), case
     assert "Leave out rank and world_size" in first["accelerate ranked sampler"]
+    assert "persistent_workers=False" in first["lightning stream in a persistent worker"]
 
 
 def test_a_sampler_over_torchs_wrappers_keeps_its_guarantees(shards):

@@ -16,13 +16,14 @@ reader = ps.ShardReader("shards", columns=[])
 
 
 def source(kind):
-    return ps.load_dataset(reader, streaming=True, shuffle=0, even="pad") if kind == "stream" else reader
+    return ps.load_dataset(reader, streaming=True, shuffle=0, even="pad") if "stream" in kind else reader
 
 
 def loader(kind):
     options = {"rank": int(os.environ["RANK"]), "world_size": 2} if kind == "ranked sampler" else {}
     sampler = ps.Sampler(reader, **options) if "sampler" in kind else None
-    return DataLoader(source(kind), 3, sampler=sampler, collate_fn=numbers)
+    workers = {"num_workers": 1, "persistent_workers": "persistent" in kind} if "worker" in kind else {}
+    return DataLoader(source(kind), 3, sampler=sampler, collate_fn=numbers, **workers)
 
 
 def numbers(rows):
@@ -51,7 +52,8 @@ def under_lightning(kind, model):
 
 
 def under_accelerate(kind, model):
-    batches = accelerate.Accelerator(cpu=True).prepare(loader(kind))
+    config = accelerate.DataLoaderConfiguration(dispatch_batches=False if "undispatched" in kind else None)
+    batches = accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(loader(kind))
     for _ in range(2):
         for batch in batches:
             model(**batch)

@@ -35,11 +35,14 @@ Splits = Mapping[str, Manifest]
 def write(root: str, splits: Splits, staging: str) -> None:
     path = os.path.join(root, NAME)
     try:
-        card = read(LocalStore(root).read(NAME), path)
+        card = read(data := LocalStore(root).read(NAME), path)
     except DecodeError as error:
         warn(f"{error} Until then, the card is left as it is, and does not list new shards.")
         return
-    if splits:
+    theirs = document.loads(data, path).metadata.get("configs") if data else None
+    # Where other people's tars were only indexed, their card goes on saying which tar is in which split.
+    adopted = not any(manifest.poses_per_shard for manifest in splits.values())
+    if splits and not (adopted and theirs and "'description': 'Shards " not in str(theirs)):
         card.body = document.filled(card.body, blocks(splits, card.metadata))
         local.replace(path, with_metadata(card, splits).dumps(), staging)
 
@@ -57,7 +60,7 @@ def _schema(splits: Splits) -> schemas.Schema:
 
 
 def _is_plain(splits: Splits) -> bool:
-    return all(manifest.layout == "webdataset" for manifest in splits.values())
+    return all(manifest.layout == "webdataset" for manifest in splits.values()) or (bool(splits) and _is_flat(splits))
 
 
 def _is_flat(splits: Splits) -> bool:

@@ -1,5 +1,7 @@
 """Streams as `datasets` iterates them. This file and builder.py hold every private hook of `datasets` that we use."""
 
+import multiprocessing
+import os
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from typing import Any
@@ -73,6 +75,13 @@ class Examples(ExamplesIterable):
         return self._with(self._units)
 
 
+class _Finished(set[Any]):
+    """The passes that ran to their end, over all the copies that `datasets` makes of a stream."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Finished":
+        return self
+
+
 class OrderedExamples(Examples):
     """The order of `Sampler`, with its padding and its resume. Rank r gets every `world`-th position from r on."""
 
@@ -82,25 +91,37 @@ class OrderedExamples(Examples):
         super().__init__(stream, lanes)
         self._seed, self._even = seed, even
         self._torch = ranks.of_torch()  # Spawned workers have no process group.
-        self._world, self._own_rank = 1, None
+        self._world = 1
+        self._own_rank: int | None = None
+        self._lightning: int | None = None  # Its epoch, as of the start of a spawned worker.
+        self._finished = _Finished()
 
     def _with(self, units: Sequence[Any]) -> "OrderedExamples":
         twin = OrderedExamples(self._stream, self._seed, self._even, units)
-        twin._torch = twin._torch or self._torch
+        twin._torch, twin._lightning, twin._finished = twin._torch or self._torch, self._lightning, self._finished
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_torch": None if ranks.dealer() else ranks.of_torch() or self._torch}
+        torch = None if ranks.dealer() else ranks.of_torch() or self._torch
+        return vars(self) | {"_torch": torch, "_lightning": self._lightning_epoch()}
+
+    def _lightning_epoch(self) -> int | None:
+        return self._lightning if (epoch := ranks.lightning_epoch()) is None else epoch
+
+    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> Examples:
+        return super().shard_data_sources(num_shards, index, contiguous=False)  # Or a short epoch would be all one's.
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "OrderedExamples":
         return self._with(self._units)
 
     def _prepare(self, dataset: Any) -> None:
-        super()._prepare(dataset)
+        if dataset is not None:
+            self._epoch = dataset.epoch or self._lightning_epoch() or 0
         if nodes := getattr(dataset, "_distributed", None):
             self._world, self._own_rank = nodes.world_size, None
-        elif not ranks.dealer() and (found := ranks.of_torch() or self._torch):
-            self._own_rank, self._world = found  # type: ignore[assignment]
+        else:  # A framework that deals out the rows itself needs all of them, padded for its ranks.
+            rank, self._world = ranks.of_torch() or self._torch or (0, 1)
+            self._own_rank = None if ranks.dealer() else rank
 
     def _init_state_dict(self) -> dict[str, Any]:
         state = super()._init_state_dict()
@@ -115,10 +136,22 @@ class OrderedExamples(Examples):
             if state["lanes"] not in (_LANES, _LANES / state["ranks"]):
                 raise UsageError("The state of a DataLoader's worker resumes only with as many workers and ranks.")
             state.update(start=state["position"], ranks=world, lanes=len(self._units))
+        # A worker that outlives its epoch never hears of Lightning's next one.
+        this_pass = (
+            multiprocessing.current_process().daemon
+            and self._lightning_epoch() is not None
+            and (os.getpid(), self._epoch)
+        )
+        if this_pass and self._seed is not None and this_pass in self._finished:
+            raise UsageError(
+                "Under Lightning, persistent workers would repeat the stream's order. Pass persistent_workers=False, "
+                "or call the stream's set_epoch in on_train_epoch_end."
+            )
         start, rows = state["start"], len(self._stream.table)
         for position, row in self._stream.tagged(self._numbers(start, state["position"]), self._epoch):
             state["position"] = min(start + (position // world + 1) * world, rows + world)
             yield row["key"], row
+        self._finished.add(this_pass)
 
     def _numbers(self, start: int, resume: int) -> Iterator[tuple[int, int]]:
         """This pass's positions, counted from `start`, each with its row."""

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ShardError, ShardWarning, UsageError
+from ..storage import local
 from ..storage import workers as processes
 from . import collate
 from .reader import ShardReader
@@ -152,7 +153,8 @@ class _Pool:
             ours, theirs = context.Pipe()
             self._pipes.append(ours)
             self._processes.append(context.Process(target=_work, args=(reader, theirs, self._buffers), daemon=True))
-            self._processes[-1].start()
+            with local.holding_ctrl_c():
+                self._processes[-1].start()
             theirs.close()
 
     def run(self, tasks: Iterator[list[int]], epoch: int) -> Iterator[tuple[list[int], dict[str, Any]]]:

@@ -36,3 +36,12 @@ def callers() -> Iterator[FrameType]:
 def dealer() -> str | None:
     """The framework that is calling us in order to deal out rows. None of them says so in any other way."""
     return next(filter(None, (_DEALERS.get(frame.f_globals.get("__name__", "")) for frame in callers())), None)
+
+
+def lightning_epoch() -> int | None:
+    """The epoch of the Lightning training loop that is calling, which tells a sampler but not a stream."""
+    for frame in callers():
+        if frame.f_globals.get("__name__", "").endswith(".loops.fit_loop") and "self" in frame.f_locals:
+            trainer = frame.f_locals["self"].trainer
+            return int(trainer.current_epoch) if trainer.training else None
+    return None

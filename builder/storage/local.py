@@ -5,6 +5,7 @@ import functools
 import glob
 import io
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -285,3 +286,14 @@ def is_running(process: int) -> bool:
     except OSError as error:
         return not isinstance(error, ProcessLookupError)
     return True
+
+
+@contextlib.contextmanager
+def holding_ctrl_c() -> Iterator[None]:
+    """Ctrl-C waits until the block ends, and never reaches a process that starts in it. Windows cannot do that."""
+    mask = getattr(signal, "pthread_sigmask", lambda *_: None)
+    before = mask(getattr(signal, "SIG_BLOCK", 0), {signal.SIGINT})
+    try:
+        yield
+    finally:
+        mask(getattr(signal, "SIG_SETMASK", 0), before)

@@ -133,6 +133,8 @@ class SplitFolder:
             root = self.root_manifest()
             if root and root.geometry != declared.get("geometry", root.geometry):
                 self._land(self.root, replace(root, geometry=declared["geometry"]), [])
+            if root and any(entry.split for entry in root.shards):
+                return  # Our card could not say where these splits are. `datasets` finds them as it did before.
             with contextlib.suppress(MissingError):  # Every pose may have been removed.
                 splits = shard_sets.open_set(Source(self.store)).filled
                 card.write(
