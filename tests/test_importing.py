@@ -286,7 +286,8 @@ def test_a_table_gives_the_same_rows_however_it_was_saved(photos, name, text, op
         (["12345678901234567890", "1"], None),
         (["0.12345678901234567890", "1"], None),
         (["0.250", "-3.000"], [0.25, -3.0]),
-        (["1E-05", "7"], [0.00001, 7.0]),
+        (["1.20E-05", "0.00007"], [0.000012, 0.00007]),
+        (["-inf", "7"], [-np.inf, 7.0]),
     ],
 )
 def test_a_column_becomes_numbers_only_if_nothing_is_lost(photos, cells, values):
@@ -294,6 +295,11 @@ def test_a_column_becomes_numbers_only_if_nothing_is_lost(photos, cells, values)
         "file_name,x\n" + "".join(f"img/{name}.jpg,{cell}\n" for name, cell in zip("ab", cells, strict=True))
     )
     assert_same([row["meta"]["x"] for row in shards], values or cells)
+
+
+def test_a_column_that_one_cell_keeps_from_being_numbers_is_named(photos):
+    with pytest.warns(ps.ShardWarning, match="the column x stays text, since 'n/a'"):
+        assert table("file_name,x\nimg/a.jpg,1\nimg/b.jpg,2\nimg/c.jpg,n/a")[0]["meta"]["x"] == "1"
 
 
 def test_parquet_keeps_its_values(photos):
@@ -336,6 +342,7 @@ def test_named_columns_group_rows_into_poses_views_and_sequences(photos):
         ('file_name,x\nimg/a.jpg,"1\nimg/b.jpg,2', [], 1, ["stray quote"]),
         ("file_name,x\nimg/a.jpg,é".encode("cp1252"), [], 1, ["Save it as UTF-8"]),
         ("file_name;x\nimg/a.jpg;1,5", [], 2, ["--decimal"]),
+        ("file_name;x\nimg/a.jpg;1.500", [], 2, ["1.500", "--decimal"]),
         ("photo,x\nimg/a.jpg,1", [], 2, ["--files rgb=COLUMN"]),
         ("file_name\nimg/a.jpg", ["--pose", "who"], 2, ["no single column 'who'"]),
         ("file_name\n", [], 1, ["no rows"]),

@@ -6,17 +6,18 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..codecs import npy, npz
-from ..errors import DecodeError, MissingError, ShardError, UsageError, abbreviate, one_of
+from ..errors import DecodeError, MissingError, ShardError, UsageError, abbreviate, one_of, warn
 from ..storage.local import PathLike
 from .importing import read_text
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
 _MOST_CONSTANT_BYTES = 1 << 16
 
 
@@ -97,45 +98,62 @@ def _csv(path: PathLike, is_files: Callable[[str], bool], decimal: str | None) -
         if is_files(name):
             columns[name] = [text.strip() or None for text in texts]
         elif header[at].strip() or "".join(texts).strip():
-            columns[name] = _typed(f"{path}: the column {name}", texts, decimal or (None if separator != "," else "."))
+            columns[name] = _typed(f"{path}: the column {name}", texts, decimal, separator)
     rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
     numbers = [number for number, _ in lines]
     return Table(list(columns), rows, lambda at: f"line {numbers[at]}")
 
 
-def _typed(where: str, texts: list[str], decimal: str | None) -> list[Any]:
+def _typed(where: str, texts: list[str], decimal: str | None, separator: str) -> list[Any]:
     """A column has one type, and becomes numbers only if those would be written as they were."""
     cells = [text.strip() for text in texts]
     filled = set(cells) - {""}
+    if decimal is None and separator != "," and (unclear := _unclear(filled, separator)):
+        raise UsageError(
+            f"{where} has cells such as {unclear}, which depend on the decimal mark. Say which it is with "
+            "decimal=',' or decimal='.' (--decimal)."
+        )
+    if decimal == ",":
+        cells = [cell.translate(str.maketrans(",.", ".,")) for cell in cells]
+        filled = set(cells) - {""}
+    numbers = {cell for cell in filled if _DECIMAL.fullmatch(cell)}
+    others = {cell for cell in filled - numbers if cell.lower() not in ("nan", "inf", "-inf")}
     convert: Callable[[str], Any] | None = None
     if all(map(_WHOLE.fullmatch, filled)):
         convert = int
     elif {cell.lower() for cell in filled} <= {"true", "false"}:
-        convert = lambda cell: cell.lower() == "true"  # noqa: E731
-    elif decimal != "," and _are_decimals(filled):
+        convert = _is_true
+    elif numbers and not others and _are_exact(numbers):
         convert = float
-    elif (
-        decimal != "."
-        and not any("." in cell for cell in filled)
-        and _are_decimals([cell.replace(",", ".") for cell in filled])
+    elif len(numbers) > len(others) and (
+        odd := [at for at, n in enumerate(cells) if n in others and not n.isdecimal()]
     ):
-        if decimal is None:
-            raise UsageError(
-                f"{where} has cells such as {min(cell for cell in filled if ',' in cell)}. If the comma is a decimal "
-                "mark, pass decimal=',' (--decimal ,). To keep them as text, pass decimal='.'."
-            )
-        convert = lambda cell: float(cell.replace(",", "."))  # noqa: E731
+        warn(f"{where} stays text, since {texts[odd[0]]!r} is no plain number. Fix or empty it to get numbers.")
     return [None if not cell else convert(cell) if convert else text for cell, text in zip(cells, texts, strict=True)]
 
 
-def _are_decimals(cells: Collection[str]) -> bool:
-    """In their shortest forms, or all with the same number of decimals."""
-    if not all(map(_DECIMAL.fullmatch, cells)):
-        return False
-    if all(cell.lower() in (text := repr(float(cell)), text.removesuffix(".0")) for cell in cells):
-        return True
-    places, exponent = len((first := min(cells).lower()).partition("e")[0].partition(".")[2]), "e" in first
-    return all(f"{float(cell):.{places}{'e' if exponent else 'f'}}" == cell.lower() for cell in cells)
+def _is_true(cell: str) -> bool:
+    return cell.lower() == "true"
+
+
+def _unclear(cells: Collection[str], separator: str) -> str | None:
+    """Spreadsheets that separate with semicolons write 1,5 for one and a half, and may write 1.500 for 1500."""
+    marked = [cell for cell in cells if re.fullmatch(r"-?[0-9][0-9. \xa0]*[.,][0-9]+", cell)]
+    if separator == ";" and marked and all(re.fullmatch(r"-?[1-9][0-9]{0,2}\.[0-9]{3}", cell) for cell in marked):
+        return min(marked)
+    return min((cell for cell in marked if "," in cell), default=None)
+
+
+def _are_exact(cells: Collection[str]) -> bool:
+    """In their shortest forms, or all with the same number of decimals. 1e5, with no sign, may be a code."""
+    plain = [cell for cell in cells if "e" not in cell.lower()]
+    for cell in set(cells) - set(plain):
+        digits = len(re.sub(r"\D", "", cell.lower().partition("e")[0])) - 1
+        if not re.search("[eE][-+]", cell) or Decimal(f"{float(cell):.{digits}e}") != Decimal(cell):
+            return False
+    places = len(min(plain, default="").partition(".")[2])
+    shortest = all(cell in (text := f"{Decimal(repr(float(cell))):f}", text.removesuffix(".0")) for cell in plain)
+    return shortest or all(f"{float(cell):.{places}f}" == cell for cell in plain)
 
 
 def _json_lines(path: PathLike) -> Table:
