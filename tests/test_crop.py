@@ -192,6 +192,14 @@ def test_masks_of_any_dtype_keep_their_values(dtype):
     assert_same(row["five"], wanted[..., None].repeat(5, 2))
 
 
+def test_columns_may_be_called_frames_instance_or_source():
+    picture = np.ones((8, 8), "u1")
+    with ps.ShardWriter("shards", geometry=ps.Geometry(image="frames", masks=["instance", "source"])) as writer:
+        writer.add(0, {f"{name}/v.png": picture for name in ("frames", "instance", "source")})
+    shards = ps.ShardReader("shards")
+    assert shards.crop(4)[0]["instance"].shape == (4, 4) and ps.check(shards).ok and shards.show().height > 480
+
+
 def people():
     """Views with two people and a crowd, with nobody, and with one person."""
     points = np.array([[[10, 10, 2], [20, 30, 1], [0, 0, 0]], [[50, 20, 2], [70, 40, 2], [-1, -1, 0]], [[0] * 3] * 3])

@@ -13,6 +13,7 @@ from PIL import Image
 import pose_shards as ps
 
 import renders
+import rigs
 from checks import COMMAND, assert_same, command, read
 
 
@@ -63,6 +64,27 @@ def test_show_draws_the_chosen_poses_and_keypoints():
     assert np.ptp(changed[:, 0]) < one.height / 3
     for flags in (["--pose", "9"], ["--keypoints", "npz.nothing"], ["--keypoints", "npz.t"], ["--out", "sheet.doc"]):
         assert command("show", "data", *flags).status == 2, flags
+
+
+def test_a_sheet_draws_bones_boxes_and_reprojected_points_that_miss():
+    def with_box(pose, at, files):
+        files["npz.npz"] |= {"box": np.array([5, 5, 60, 40]), "kp2d": files["npz.npz"]["kp2d"] + 8 * pose}
+
+    shards = ps.ShardReader(rigs.write("shards", rigs.geometry(bbox="npz.box", bones=[(0, 1)]), change=with_box))
+    fitting, missing = (dict(map(reversed, shards.show(pose).getcolors(1 << 20))) for pose in (0, 1))
+    assert fitting[0, 200, 90] > 900 and fitting[255, 255, 255] > 10
+    assert missing[230, 0, 0] > 2 * fitting[230, 0, 0]
+
+
+def test_many_poses_fill_a_grid_over_pages():
+    with ps.ShardWriter("shards") as writer:
+        for pose in range(150):
+            writer.add(pose, {"rgb/v.png": np.full((4, 4, 3), (pose, 7, 99), "u1")})
+    assert command("show", "shards", "--pose", "0-149").out == "Wrote 2 pages: sheet.png to sheet_2.png.\n"
+    first, second = Image.open("sheet.png"), Image.open("sheet_2.png")
+    assert 2000 < min(first.size) <= max(first.size) < 2500
+    assert {(pose, 7, 99) for pose in range(150)} <= colours(first) | colours(second)
+    assert ps.ShardReader("shards").show(range(150), page=2).tobytes() == second.tobytes()
 
 
 def test_a_clip_is_a_strip_of_frames():

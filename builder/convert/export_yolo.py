@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from ..errors import ConflictError
+from ..errors import ConflictError, abbreviate, warn
 from ..geometry.crops import flip_order
 from ..geometry.declaration import Geometry
 from ..read.reader import ShardReader, tables_of
@@ -60,6 +60,9 @@ def export_yolo(
             lines = (_line(each, classes[each.get("category_id")], joints, size) for each in own)
             label = os.path.join(root, "labels", name, os.path.splitext(path)[0] + ".txt")
             write_inside(label, "".join(lines).encode(), root, replace)
+        folder = os.path.join(root, "images", name)
+        if found.images and (others := sorted(set(os.listdir(folder)) - {path for path, *_ in found.images})):
+            warn(f"{folder} also holds {abbreviate(others)}, which YOLO would train on. Remove what is left over.")
     train = "train" if "train" in splits else next(iter(splits))
     val = next((name for name in ("val", "validation", "valid") if name in splits), train)
     data: Record = {"path": root, "train": f"images/{train}", "val": f"images/{val}"}

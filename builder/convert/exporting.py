@@ -78,9 +78,9 @@ def annotated(
     known: dict[Any, tuple[list[Record], tuple[int, int]]] = {}
     done, made, stems = set[Any](), list[Record](), set[str]()
     for view in bindings.read_views(table, range(len(table)), found, epoch, names, _stored):
-        row = view.row
-        identity = row.get("source"), row["key"], row.get("instance") if is_crop else None
-        if (mark := (identity, row.get("instance"))) in done:
+        row, instance = view.row, view.fixed.get("instance")
+        identity = view.fixed.get("source"), row["key"], instance if is_crop else None
+        if (mark := (identity, instance)) in done:
             continue
         done.add(mark)
         kept = row["coco"] if isinstance(row.get("coco"), dict) and "annotations" in row["coco"] else {}

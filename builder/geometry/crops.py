@@ -19,7 +19,7 @@ from .declaration import AXES, Geometry
 
 Box = tuple[float, float, float, float]  # Left, top, right, bottom.
 _WARPED_AS_THEY_ARE = frozenset(map(np.dtype, ("u1", "u2", "i2", "f4", "f8")))
-_MIRROR = np.array([-1.0, 1, 1])
+_MIRROR = np.diag([-1.0, 1, 1])
 
 
 @functools.cache
@@ -197,11 +197,11 @@ class Warp(NamedTuple):
         def rotation(R: np.ndarray) -> np.ndarray:
             transposed = inward == geometry.on_row_vectors
             new = turn.dot(R.T if transposed else R)
-            new = new * _MIRROR if self.mirrored else new
+            new = new.dot(_MIRROR) if self.mirrored else new
             return np.ascontiguousarray(new.T) if transposed else new
 
         def translation(t: np.ndarray) -> np.ndarray:
-            return np.asarray(turn.dot(t) if inward else t * (_MIRROR if self.mirrored else 1.0))
+            return np.asarray(turn.dot(t) if inward else _MIRROR.dot(t) if self.mirrored else t * 1.0)
 
         if "R" in arrays:
             moved["R"] = rotation(arrays["R"].reshape(3, 3))
@@ -212,10 +212,10 @@ class Warp(NamedTuple):
             R, t = cameras.parts(geometry, moved["extrinsics"])
             R[:], t[:] = rotation(R), translation(t)
         if (old := arrays.get("keypoints3d")) is not None:
-            new = old
+            new = old if old.dtype.kind == "f" else old.astype(float)
             if geometry.points == "camera" or self.mirrored:
                 new = old.astype(float)
-                new[..., :3] = new[..., :3] @ turn.T if geometry.points == "camera" else new[..., :3] * _MIRROR
+                new[..., :3] = new[..., :3].dot(turn.T if geometry.points == "camera" else _MIRROR)
                 _keep_unlabelled(new, old, 3, None)
             moved["keypoints3d"] = _swapped(new, geometry, -2) if self.mirrored else new
         return moved

@@ -63,11 +63,10 @@ class Bound:
             raise UsageError(f"In {row['key']}, {error}") from None
 
     def write(self, row: Row, values: Mapping[str, Any]) -> None:
-        """Into a row that was just decoded, whose dicts are its own."""
         for role, value in values.items():
             for name, path in self.places[role]:
                 if type(whole := row.get(name)) is dict and path in whole:
-                    whole[path] = value
+                    row[name] = {**whole, path: value}
                 elif whole is not None:
                     row[name] = _replaced(whole, path, value) if path else value
 
@@ -166,13 +165,14 @@ def of_rows(table: RowTable) -> Geometry | None:
     return found.pop() if len(found) == 1 else None
 
 
-def split(row: Row, many: Iterable[str]) -> list[Row]:
+def grouped_by(table: RowTable) -> str | None:
+    """What lists the items of a row: the `views` of a pose, or the `frames` of a clip."""
+    return next((name for name in ("views", "frames") if name in table.fixed), None)
+
+
+def split(row: Row, by: str | None, many: Iterable[str]) -> list[Row]:
     """A pose row as its views, and a clip as its frames. `many` are the columns with an item for each."""
-    items = row.get("views") or row.get("frames")
-    if items is None:
-        return [row]
-    lists = [name for name in many if name in row]
-    return [row | {name: row[name][at] for name in lists} for at in range(len(items))]
+    return [row | {name: row[name][at] for name in many} for at in range(len(row[by]))] if by else [row]
 
 
 class View(NamedTuple):
@@ -181,6 +181,7 @@ class View(NamedTuple):
     number: int
     epoch: int
     row: Row
+    fixed: Row  # The part of the row that is no column. A column may be called `source` or `instance` too.
     bound: Bound
 
     @property
@@ -237,14 +238,13 @@ def read_views(
         cells = {name: read_by(location.row[name], read_image) for name in photos} if read_image else {}
         return decoding.row(Location(location.row | cells, location.steps), fetch, value)
 
-    fetched = fetching.in_order(table, numbers, epoch, wanted)
-    for number, row in Skipper("error").good(fetched, make):
-        for at, each in enumerate(split(row, many)):
-            if "views" in row:
-                each |= {"view": row["views"][at], "key": f"{row['key']}/{row['views'][at]}"}
-            elif "frames" in row:
-                each |= {"view": row["frames"][at], "key": f"{row['key']} frame {row['frames'][at]}"}
-            yield View(number, epoch, each, next(iter(found.parts[found.at(number)]), unbound))
+    by = grouped_by(table)
+    for number, row in Skipper("error").good(fetching.in_order(table, numbers, epoch, wanted), make):
+        for at, each in enumerate(split(row, by, many)):
+            if by:
+                each |= {"view": row[by][at], "key": f"{row['key']}{'/' if by == 'views' else ' frame '}{row[by][at]}"}
+            fixed = {name: each[name] for name in table.fixed}
+            yield View(number, epoch, each, fixed, next(iter(found.parts[found.at(number)]), unbound))
 
 
 def with_changes(table: RowTable, name: str, **changes: Any) -> Column:

@@ -56,7 +56,8 @@ class Crops(Changing):
 
     def __init__(self, parent: RowTable, cropper: Cropper, given: Geometry | None) -> None:
         super().__init__(parent, np.arange(len(parent)), UNNAMED)
-        self.cropper, self.given = cropper, given
+        self.cropper, self.given, self._by = cropper, given, bindings.grouped_by(parent)
+        self._has_instances, self._has_poses = "instance" in parent.fixed, "pose_id" in parent.fixed
         if "crop" in parent.columns:
             raise UsageError("crop needs the name 'crop'. Crop only once, or rename that column with columns={...}.")
         for part in self._bindings.parts:
@@ -80,10 +81,9 @@ class Crops(Changing):
             for role, places in bound.places.items():
                 in_world = role == "keypoints3d" and bound.declared.points == "world"
                 for name, _ in () if role.startswith(_NOT_MOVED) else places:
-                    many = changed.get(name, parent.queryable[name]).many or ("views" in parent.fixed and not in_world)
+                    many = changed.get(name, parent.queryable[name]).many or (self._by == "views" and not in_world)
                     changed[name] = bindings.with_changes(parent, name, many=many)
-        many = bool({"views", "frames"} & set(parent.fixed))
-        return {**parent.queryable, **changed, "crop": dataclasses.replace(_MATRIX, many=many)}
+        return {**parent.queryable, **changed, "crop": dataclasses.replace(_MATRIX, many=bool(self._by))}
 
     @lazy
     def columns(self) -> Mapping[str, Column]:
@@ -128,21 +128,21 @@ class Crops(Changing):
         if plan.sized:
             row[plan.sized] = bindings.read_by(row[plan.sized], bindings.blank)
         if plan.gives_matrix:
-            row["crop"] = [None] * len(row.get("views") or row["frames"]) if self.queryable["crop"].many else None
+            row["crop"] = [None] * len(row[self._by]) if self._by else None
         return Location(row, (*steps, functools.partial(self._cropped, plan, epoch)))
 
     def _cropped(self, plan: _Plan, epoch: int, row: Row) -> Row:
-        key, rows = row["key"], bindings.split(row, plan.many)
-        instance = "" if row.get("instance") is None else f" {row['instance']}"
-        pose = key if row.get("pose_id") is None else key.partition("/")[0]
+        key, rows = row["key"], bindings.split(row, self._by, plan.many)
+        instance = f" {row['instance']}" if self._has_instances and row["instance"] is not None else ""
+        pose = key.partition("/")[0] if self._has_poses and row["pose_id"] is not None else key
         arrays = [[bound.arrays(each) for bound in plan.bounds] for each in rows]
         boxes = [self._box(plan, each, key) for each in arrays]
-        if "frames" in row and (real := [box for box in boxes if box]):  # One camera sees the whole clip.
+        if self._by == "frames" and (real := [box for box in boxes if box]):  # One camera sees the whole clip.
             boxes = [(*np.min(real, 0)[:2].tolist(), *np.max(real, 0)[2:].tolist())] * len(rows)
         if not any(boxes):
             raise UsageError(f"{key} has no image or box to crop. Leave it out with where().")
         for at, (each, found, box) in enumerate(zip(rows, arrays, boxes, strict=True)):
-            own = f"{key}/{row['views'][at]}" if "views" in row else key
+            own = f"{key}/{row['views'][at]}" if self._by == "views" else key
             box = box or next(filter(None, boxes))
             warp = self.cropper.warp(box, plan.bounds[0].declared.pixel_center, epoch, own + instance, pose + instance)
             K = next((values["K"] for values in found if "K" in values), None)
@@ -151,7 +151,7 @@ class Crops(Changing):
                     values = {role: value for role, value in values.items() if not role.startswith(PICTURES)}
                 bound.write(each, warp.apply(bound.declared, values, K))
             each["crop"] = warp.matrix()
-        if rows[0] is not row:
+        if self._by:
             row |= {name: [each[name] for each in rows] for name in (*plan.many, "crop")}
             for name in plan.shared:
                 row[name] = decoding.SharedList(value) if type(value := rows[0][name]) is list else value
@@ -182,10 +182,12 @@ class Instances(Changing):
 
     def __init__(self, parent: RowTable, given: Geometry | None, skipper: Skipper) -> None:
         self.parent, self.given = parent, given
-        if {"views", "frames", "instance"} & {*parent.fixed, *parent.columns}:
+        if "instance" in (*parent.fixed, *parent.columns):
+            raise UsageError("instances needs the name 'instance'. Call it once, or rename that column with columns=.")
+        if bindings.grouped_by(parent):
             raise UsageError(
-                "instances needs view rows with no 'instance' yet, since nothing tells which instance of one view is "
-                "which of another. Use rows='view', and no clips."
+                "instances needs view rows, since nothing tells which instance of one view is which of another. "
+                "Use rows='view', and no clips."
             )
         found = self._bindings
         if not all(any(bound.columns(tuple(_OF_INSTANCES)) for bound in part) for part in found.parts):

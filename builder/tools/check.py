@@ -26,6 +26,7 @@ from ..write import declaring
 
 _WORST, _TRIED_POSES, _TRIED_VIEWS = 10, 8, 4
 _NOT_ENOUGH = {"NaNs", "shapes"}  # To pass only these says nothing about a geometry.
+_NO_EVIDENCE = {*_NOT_ENOUGH, "sizes", "intrinsics", "rotations"}  # Nor do these, about roles that were proposed.
 
 
 @dataclass
@@ -33,6 +34,7 @@ class CheckReport:
     """A view's error is the distance in pixels of its worst visible joint from that joint's reprojection."""
 
     geometry: Geometry | None = None  # What was checked, if all rows have the same.
+    proposed: bool = False
     rows: int = 0
     median_error: float | None = None
     worst: list[tuple[str, float]] = field(default_factory=list)
@@ -44,7 +46,7 @@ class CheckReport:
 
     @property
     def ok(self) -> bool:
-        return not self.problems and bool(self.checked.keys() - _NOT_ENOUGH)
+        return not self.problems and bool(self.checked.keys() - (_NO_EVIDENCE if self.proposed else _NOT_ENOUGH))
 
     def as_dict(self) -> dict[str, Any]:
         """As JSON values. The error of a joint behind its camera is None."""
@@ -64,7 +66,9 @@ class CheckReport:
             if found or name != "shapes":
                 lines += [f"{name}: {result} {counted(count, 'view')}" if count else f"{name}: FAILED"]
             lines += [f"  {key}: {text}" for key, text in found[: 0 if name == "reprojection" else 5]]
-        if self.worst:
+        if self.median_error == math.inf:
+            lines += ["In most views, a joint is behind the camera."]
+        elif self.worst:
             lines += [f"The median error is {self.median_error:.2f} pixels."]
         if "reprojection" in self.problems:
             lines[-1] += " The worst views:"
@@ -72,7 +76,11 @@ class CheckReport:
         elif self.worst:
             lines[-1] += " The worst view is {}, with {:.2f}.".format(*self.worst[0])
         verdict = (
-            "Passed." if self.ok else "Failed." if self.problems else "Nothing could be checked, so this is no pass."
+            "Passed."
+            if self.ok
+            else "Failed."
+            if self.problems
+            else "Nothing could be checked against anything else, so this is no pass."
         )
         parts = [
             "\n".join(lines),
@@ -122,8 +130,8 @@ def check(
     if not tables:
         return report
     first = next(iter(tables.values()))
-    if proposing := geometry is None and (propose or not bindings.bindings(first).bounds()):
-        geometry, report.undecided = proposal(first, tolerance, epoch)
+    if geometry is None and (propose or not bindings.bindings(first).bounds()):
+        report.proposed, (geometry, report.undecided) = True, proposal(first, tolerance, epoch)
         report.advice = ["The roles are proposed from names and shapes. Add joints, bones and flip_pairs yourself."]
     elif geometry is not None:
         declaring.check_fields(list(tables.values()), geometry, shapes=False)
@@ -150,13 +158,13 @@ def check(
         _note_shift(report, np.array([shift for _, _, shift in errors]))
     tried = _few_poses(first, geometry, epoch)
     for each, poses in tried.items():
-        _try_conventions(report, each, poses, tolerance, proposing)
+        _try_conventions(report, each, poses, tolerance)
     report.geometry = next(iter(tried)) if len(tried) == 1 else geometry
-    if len(tried) > 1 or proposing:
-        report.suggestion = geometry if proposing and geometry and geometry.fields() else None
-    if proposing and not report.suggestion:
+    if len(tried) > 1 or report.proposed:
+        report.suggestion = geometry if report.proposed and geometry and geometry.fields() else None
+    if report.proposed and not report.suggestion:
         report.advice = ["No field suggests a role. Give the roles with geometry= (--geometry)."]
-    elif not proposing and not report.ok and not report.problems:
+    elif not report.proposed and not report.ok and not report.problems:
         report.advice.append("The geometry has too few roles. propose=True (--propose) looks for more.")
     return report
 
@@ -186,7 +194,7 @@ def views_of(table: RowTable, numbers: Iterable[int], geometry: Geometry | None,
 
 def _moment(view: View) -> Any:
     """Equal for views that show one scene at one time."""
-    row = view.row
+    row = view.fixed
     return row["key"] if row.get("pose_id") is None or "frames" in row else (row.get("source"), row["pose_id"])
 
 
@@ -231,9 +239,7 @@ def _few_poses(table: RowTable, geometry: Geometry | None, epoch: int) -> Mappin
     return poses
 
 
-def _try_conventions(
-    report: CheckReport, geometry: Geometry, poses: list[list[Arrays]], tolerance: float, proposing: bool
-) -> None:
+def _try_conventions(report: CheckReport, geometry: Geometry, poses: list[list[Arrays]], tolerance: float) -> None:
     tried = conventions.trial(geometry, poses, tolerance)
     undecided, best = tried.undecided(), next(iter(tried.fitting), None)
     if best is None and tried.closest:
@@ -244,7 +250,7 @@ def _try_conventions(
             f"{'that ' * (nearest != geometry)}{words}. Look for a missing distortion, a K of another image size, t "
             "in another unit than the points, or joints in another order. For noisy labels, raise the tolerance."
         )
-    elif best and best != geometry and not proposing:
+    elif best and best != geometry and not report.proposed:
         words = conventions.in_words(geometry, best)
         if not report.problems:
             report.problems["conventions"] = [("the set", "the views agree only under another convention")]
@@ -258,7 +264,7 @@ def _try_conventions(
     if geometry.K or geometry.keypoints2d:
         undecided.append("pixel_center")
     values = vars(geometry) | {"row_vectors": geometry.on_row_vectors}
-    taken = "the default is" if proposing else "declared as"
+    taken = "the default is" if report.proposed else "declared as"
     if undecided:
         listed = ", ".join(f"{name} ({taken} {values[name]})" for name in undecided)
         report.undecided.append(f"the data cannot show {listed}")

@@ -159,17 +159,22 @@ class Viewer:
         self._scene.clear()
         views = self._poses.views(self._order[self._place])
         row, rows = views[0].row, self._poses.rows(self._order[self._place])
-        title = row["key"].partition("/")[0] if "pose_id" in row else row["key"]
-        lines = [(f"{self._place + 1:,} of {len(self._order):,}", f"{title}  {row.get('name') or ''}")]
+        title = row["key"].partition("/")[0] if "pose_id" in views[0].fixed else row["key"]
+        lines = [
+            (
+                f"{self._place + 1:,} of {len(self._order):,}",
+                f"{title}  {name if isinstance(name := row.get('name'), str) else ''}",
+            )
+        ]
         lines += [("Views", f"{len(views)} of {len(rows):,} are shown")] * (len(views) < len(rows))
         lines += [("Geometry", "proposed, since the set declares none")] * self._poses.proposed
         found = list(check.findings(views, 1.0))
         errors = [faults.largest(offsets) for _, offsets, _ in found]
         if known := [error for error in errors if error is not None]:
             lines.append(("Reprojection", f"at most {max(known):.2f} pixels off"))
-        problems = [(view.row.get("view", ""), text) for view, _, each in found for text in each.values() if text]
+        problems = [(view.fixed.get("view", ""), text) for view, _, each in found for text in each.values() if text]
         self._say(*lines, *problems[:6])
-        self._views, names = views, [view.row.get("view", view.row["key"]) for view in views]
+        self._views, names = views, [view.fixed.get("view", view.row["key"]) for view in views]
         kept = self._choice.value
         self._choice.options = names
         self._choice.value = problems[0][0] if problems and problems[0][0] else kept if kept in names else names[0]
@@ -178,7 +183,7 @@ class Viewer:
 
     def _show_view(self) -> None:
         for view in self._views:
-            if view.row.get("view", view.row["key"]) == self._choice.value:
+            if view.fixed.get("view", view.row["key"]) == self._choice.value:
                 fields = itertools.islice(proposals.flattened(view.row), _MOST_FIELDS)
                 self._fields.content = _table([(name, _described(value)) for name, value in fields])
                 if picture := contact_sheet.photo(view, _PANEL):
