@@ -212,6 +212,7 @@ def test_save_stores_what_passed_and_nothing_else():
     Path("typed.yaml").write_bytes(f"\ufeff{typed}joints: [no, 1, c, d, e, f]\r\nflip-pairs: [[no, c]]".encode())
     assert command("check", "shards", "--geometry", "typed.yaml", "--save").status == 0
     assert ps.ShardReader("shards").geometry == dataclasses.replace(truth, joints=["no", *"1cdef"], flip_pairs=[(0, 2)])
+    assert ps.check("shards", propose=True).suggestion == ps.ShardReader("shards").geometry
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,8 @@ class _Categories:
             return annotation | {"category_id": imported}
         if (key := (geometry.joints, geometry.bones, count)) not in self._own:
             free = max([0, *(each["id"] for each in self._listed if type(each["id"]) is int)]) + 1
-            self._own[key] = {"id": free, "name": f"{self._name}_{free}" if self._own else self._name}
+            taken = any(each.get("name") == self._name for each in self._listed)
+            self._own[key] = {"id": free, "name": f"{self._name}_{free}" if taken else self._name}
             if count:
                 self._own[key]["keypoints"] = list(geometry.joints or (f"joint_{at}" for at in range(count)))
                 self._own[key]["skeleton"] = [[int(one) + 1, int(other) + 1] for one, other in geometry.bones]

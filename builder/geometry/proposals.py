@@ -23,7 +23,7 @@ _NAMES = {
     "t": r"(^|[._])t($|_)|tvec|trans|position|location|cent(er|re)",
     "extrinsics": r"",
     "distortion": r"dist(ortion|_?coef|$)|(^|[._])d$",
-    "keypoints2d": rf"{_POINTS}|2d",
+    "keypoints2d": rf"{_POINTS}|2d|^part$",
     "keypoints3d": rf"{_POINTS}|3d",
     "visible": r"vis(ib|$|_)|valid",
     "bbox": r"box",

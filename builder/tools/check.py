@@ -5,7 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -75,13 +75,8 @@ class CheckReport:
             lines += [f"  {key}: {text}" for key, text in self.problems["reprojection"][:_WORST]]
         elif self.worst:
             lines[-1] += " The worst view is {}, with {:.2f}.".format(*self.worst[0])
-        verdict = (
-            "Passed."
-            if self.ok
-            else "Failed."
-            if self.problems
-            else "Nothing could be checked against anything else, so this is no pass."
-        )
+        nothing = f"Nothing could be checked{' that would confirm a proposal' * self.proposed}, so this is no pass."
+        verdict = "Passed." if self.ok else "Failed." if self.problems else nothing
         parts = [
             "\n".join(lines),
             *self.advice,
@@ -132,7 +127,7 @@ def check(
     first = next(iter(tables.values()))
     if geometry is None and (propose or not bindings.bindings(first).bounds()):
         report.proposed, (geometry, report.undecided) = True, proposal(first, tolerance, epoch)
-        report.advice = ["The roles are proposed from names and shapes. Add joints, bones and flip_pairs yourself."]
+        report.advice = ["The roles are proposed from names and shapes, which cannot tell the skeleton."]
     elif geometry is not None:
         declaring.check_fields(list(tables.values()), geometry, shapes=False)
     errors, total = [], sum(map(len, tables.values()))
@@ -267,7 +262,7 @@ def _try_conventions(report: CheckReport, geometry: Geometry, poses: list[list[A
     taken = "the default is" if report.proposed else "declared as"
     if undecided:
         listed = ", ".join(f"{name} ({taken} {values[name]})" for name in undecided)
-        report.undecided.append(f"the data cannot show {listed}")
+        report.undecided = list(dict.fromkeys([*report.undecided, f"the data cannot show {listed}"]))
 
 
 def proposal(table: RowTable, tolerance: float, epoch: int) -> tuple[Geometry, list[str]]:
@@ -278,4 +273,8 @@ def proposal(table: RowTable, tolerance: float, epoch: int) -> tuple[Geometry, l
         [dict(proposals.flattened({name: view.row[name] for name in table.columns})) for view in group][:_TRIED_VIEWS]
         for _, group in itertools.groupby(found, _moment)
     ]
-    return proposals.propose(poses, tolerance)
+    geometry, undecided = proposals.propose(poses, tolerance)
+    if (old := bindings.of_rows(table)) and old.keypoints2d == geometry.keypoints2d:  # No data shows these.
+        kept = ("joints", "bones", "flip_pairs", "pixel_center", "crowd", "per_instance")
+        geometry = replace(geometry, **{name: getattr(old, name) for name in kept})
+    return geometry, undecided

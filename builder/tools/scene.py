@@ -68,12 +68,12 @@ class Scene:
         up = np.eye(3)[axis] * (np.sign(up[axis]) or 1)
         back = eyes[0] - up * (eyes[0] @ up)
         back = back / np.linalg.norm(back) if np.linalg.norm(back) > 1e-6 else np.roll(up, 1)
-        self._aim(_DISTANCE * (1.15 * back + 1.15 * np.cross(up, back) + 0.85 * up), up)
+        self._aim(_DISTANCE * (1.15 * back + 1.15 * np.cross(up, back) + 0.85 * up), 0.3 * up, up)
 
-    def _aim(self, position: np.ndarray, up: np.ndarray) -> None:
+    def _aim(self, position: np.ndarray, target: np.ndarray, up: np.ndarray) -> None:
         self._server.scene.set_up_direction(up)
         camera, self._has_looked = self._server.initial_camera, True
-        camera.position, camera.look_at, camera.up, camera.fov = position, 0.3 * up, up, math.radians(48)
+        camera.position, camera.look_at, camera.up, camera.fov = position, target, up, math.radians(48)
 
     def _show_flat(self, found: Sequence[View]) -> None:
         """With no cameras, the images stand side by side."""
@@ -85,7 +85,7 @@ class Scene:
             image = np.asarray(picture)
             self._nodes.append(self._server.scene.add_image(f"/image_{at}", image, width, height, position=(x, y, 0)))
         if not self._has_looked:
-            self._aim(np.array([0, 0, -3.2]), np.array([0, -1.0, 0]))
+            self._aim(np.array([0, 0, -3.5]), np.zeros(3), np.array([0, -1.0, 0]))
 
     def _add_camera(self, name: str, posed: _Posed, eye: np.ndarray, size: float) -> None:
         from viser.transforms import SO3

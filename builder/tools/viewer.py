@@ -87,7 +87,7 @@ def _described(value: Any) -> str:
 
 def _table(lines: Sequence[tuple[str, str]]) -> str:
     """Names and values are the users', so they are escaped."""
-    cell = '<td style="vertical-align:top;padding:1px 6px;white-space:pre-wrap;overflow-wrap:anywhere;min-width:6em">'
+    cell = '<td style="vertical-align:top;padding:1px 6px;white-space:pre-wrap;overflow-wrap:anywhere;min-width:12em">'
     rows = ("<tr>" + "".join(f"{cell}{html.escape(text)}</td>" for text in line) + "</tr>" for line in lines)
     return f'<table style="font:11px monospace;margin:4px">{"".join(rows)}</table>'.encode(errors="replace").decode()
 

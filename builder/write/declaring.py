@@ -18,7 +18,7 @@ def declare(folder: PathLike, geometry: Geometry) -> None:
 
     No tar is rewritten. A field that no row has, or whose shape does not fit its role, is an error.
     """
-    check_fields(list(tables_of(local_folder(folder)).values()), checked(geometry))
+    check_fields(list(tables_of(local_folder(folder)).values()), geometry)
     if SplitFolder(folder).root_manifest() is None:
         edits.index(folder)
     with Transaction(folder) as change:
@@ -30,7 +30,7 @@ def check_fields(tables: list[RowTable], geometry: Geometry, shapes: bool = True
     """Reads up to the first row that has each field. `check` reads the rest."""
     if not tables:
         raise MissingError("The set has no poses, so it has no fields to declare.")
-    unseen = geometry.fields()
+    unseen = checked(geometry).fields()
     for table in tables:
         found = bindings.bindings(table, geometry)
         bound = found.parts[0][0]
