@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import link
 
-SUITES = ("reading", "packing", "remote", "recordio", "coco", "growth")
+SUITES = ("training", "reading", "packing", "remote", "recordio", "coco", "growth")
 
 
 def main():
@@ -16,7 +16,7 @@ def main():
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--work", type=Path, default=Path("build/bench"), help="keeps the data between runs (15 GB)")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--chart", help="draw the decoded views a second into this file")
+    parser.add_argument("--chart", help="draw the training batches into this file")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")

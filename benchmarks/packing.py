@@ -1,5 +1,6 @@
 """Packing and verifying, against the standard library."""
 
+import functools
 import hashlib
 import os
 import shutil
@@ -10,8 +11,8 @@ import tarfile
 import pose_shards as ps
 
 from . import reference
-from .reference import POSES_PER_SHARD, ROWS
-from .timing import in_turns, rates, verdict
+from .reference import POSES, POSES_PER_SHARD, ROWS
+from .timing import in_turns, rates, verdict, warm
 
 
 def sha256(path):
@@ -39,20 +40,28 @@ def with_tarfile(renders, out):
 def run(args):
     renders, shards, out = reference.renders(args.work), reference.shards(args.work), args.work / "packed"
 
-    def clear():
+    def clear(source):
         shutil.rmtree(out, ignore_errors=True)
         os.sync()
+        warm(source)
 
-    sides = {
-        "pose-shards": lambda: ps.pack(renders, out, POSES_PER_SHARD, workers=2, progress=False).shards,
-        "pose-shards, one core": lambda: ps.pack(renders, out, POSES_PER_SHARD, workers=1, progress=False).shards,
-        "tarfile.add, a hashing pass, fsync": lambda: with_tarfile(renders, out),
-    }
-    seconds = in_turns(sides, args.rounds, clear)
-    clear()
-    rates("pack, with sha256 and fsync", seconds, ROWS, "views")
-    ours, _, theirs = seconds.values()
-    verdict("on two cores, against tarfile", theirs / ours, at_least=2.5)
+    def quarter(folder):
+        for pose in sorted(renders.iterdir())[: POSES // 4]:
+            shutil.copytree(pose, folder / pose.name, copy_function=os.link)
+
+    for source, rows in ((renders, ROWS), (reference.once(args.work / "quarter", quarter), ROWS // 4)):
+        pack = functools.partial(ps.pack, source, out, POSES_PER_SHARD, progress=False)
+        sides = {
+            "pose-shards, two cores": lambda pack=pack: pack(workers=2).shards,
+            "pose-shards, one core": lambda pack=pack: pack(workers=1).shards,
+            "tarfile.add, a hashing pass, fsync": functools.partial(with_tarfile, source, out),
+        }
+        seconds = in_turns(sides, 2 * args.rounds, functools.partial(clear, source))
+        rates(f"pack of {rows:,} views, with sha256 and fsync", seconds, rows, "views")
+        two, one, theirs = seconds.values()
+        verdict("two cores against tarfile's one", theirs / two, at_least=2.5)
+        verdict("one core against one", theirs / one, at_least=2.5)
+    clear(shards)
 
     if not ps.verify(shards).ok:
         raise SystemExit(f"{shards} is damaged.")

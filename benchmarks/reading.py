@@ -6,8 +6,7 @@ import tarfile
 
 import datasets
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 import pose_shards as ps
 from pose_shards_builder.codecs import registry
@@ -16,7 +15,7 @@ from . import peers, reference
 from .reference import FILES, ROWS
 from .timing import against_fastest, in_turns, rates, verdict, warm
 
-OURS, CLIPS, CLIP_SHAPE = "pose-shards", 48, (8, 256, 256, 3)
+OURS, CACHED, CLIPS, CLIP_SHAPE = "pose-shards", "pose-shards, from the cache", 48, (8, 256, 256, 3)
 
 
 def shuffled(dataset):
@@ -48,13 +47,13 @@ def run(args):
     dtypes = {key: array.dtype for key, array in peers.decoded(stored[0])["npz"].items()}
     wanted = {}
 
-    def compare(title, sides, names=tuple(FILES), decode=peers.decoded, unbatch=iter, rounds=args.rounds):
+    def compare(title, sides, names=tuple(FILES), decode=peers.decoded, rounds=args.rounds):
         if (names, decode) not in wanted:
             wanted[names, decode] = digests(
                 (decode({name: row[name] for name in names}) for row in stored), names, dtypes
             )
         for name, side in sides.items():
-            if digests(unbatch(side()), names, dtypes) != wanted[names, decode]:
+            if digests(side(), names, dtypes) != wanted[names, decode]:
                 raise SystemExit(f"{title}: {name} does not give the values that went in.")
         seconds = in_turns(sides, rounds, lambda: warm(source, *work.glob("peer-*")))
         rates(title, seconds, ROWS, "views")
@@ -70,16 +69,15 @@ def run(args):
     sides = {OURS: lambda: shuffled(ps.ShardReader(source))}
     sides |= {name: lambda make=make: shuffled(make(work, peers.decoded)) for name, make in makers.items()}
     sides["litdata, native arrays"] = lambda: peers.of_litdata(work, peers.decoded, native=True)
-    sides["our decoders alone"] = lambda: (
-        {name: decoders[name](data) for name, data in row.items()} for row in shuffled(stored)
-    )
+    sides["our decoders alone"] = lambda: map(peers.with_our_decoders, shuffled(stored))
+    cache = ps.Cache(work / "peer-cache")
+    sides[CACHED] = lambda: shuffled(ps.ShardReader(source, cache=cache))
     seconds = compare("Decoded views, ShardReader, shuffled, one process", sides)
     against_fastest(seconds, OURS, 4.5, makers)
     for peer, target in (("webdataset", 3), ("litdata, native arrays", 2.5), ("our decoders alone", 0.9)):
         against_fastest(seconds, OURS, target, [peer])
+    against_fastest(seconds, CACHED, 20, makers)
     profile(stored[:256], decoders, args.rounds)
-    if args.chart:
-        draw({name: ROWS / each for name, each in seconds.items() if name != "our decoders alone"}, args.chart)
 
     for images, target in (("numpy", 4), ("pil", 1.5)):
         sides = {
@@ -99,12 +97,13 @@ def run(args):
     # A pass takes a tenth of a second, so it needs more rounds for a steady median.
     against_fastest(compare("Raw bytes, shuffled", sides, decode=peers.unchanged, rounds=5 * args.rounds), OURS, 1)
 
-    sides = {OURS: lambda: loader(ps.ShardReader(source))}
-    sides |= {name: lambda make=make: loader(make(work, peers.decoded)) for name, make in makers.items()}
-    against_fastest(compare("DataLoader, 2 workers, batches of 32", sides, unbatch=unbatched), OURS, 3.5)
-    ready = [ps.ShardReader(source)[0]] * ROWS
-    seconds = in_turns({"the loader alone, on decoded rows": lambda: loader(ready)}, args.rounds)
-    rates("What collating and handing over the batches costs", seconds, ROWS, "views")
+    sides = {
+        OURS: lambda: ps.ShardReader(source).table(["npz.visible"])["key"].chunks,
+        "np.load on loose files": lambda: (np.load(row["npz"])["visible"] for row in reference.paths(work)),
+    }
+    seconds = in_turns(sides, args.rounds, lambda: warm(source, work / "renders"))
+    rates("A scan for one npz field", seconds, ROWS, "views")
+    verdict("on one core", ROWS / seconds[OURS], " rows a second", at_least=20_000)
     clips(args)
 
 
@@ -117,21 +116,6 @@ def profile(rows, decoders, rounds):
         }
         ours, usual = (1e6 * each / len(rows) for each in in_turns(sides, rounds).values())
         print(f"  {name:<8}{ours:>8.0f}{usual:>8.0f}")
-
-
-def loader(dataset):
-    torch.set_num_threads(1)
-    return DataLoader(
-        dataset, 32, sampler=None if isinstance(dataset, IterableDataset) else ps.Sampler(dataset), num_workers=2
-    )
-
-
-def unbatched(batches):
-    for batch in batches:
-        for at in range(len(batch["rgb"])):
-            yield {name: batch[name][at].numpy() for name in ("rgb", "seg", "depth")} | {
-                "npz": {key: each[at].numpy() for key, each in batch["npz"].items()}
-            }
 
 
 def clips(args):
@@ -165,20 +149,3 @@ def clips(args):
     rates("Cached clips of 8 x 256 x 256 x 3", seconds, CLIPS, "clips")
     for name in list(sides)[1:]:
         verdict(f"against {name}", seconds[name] / seconds[OURS], at_least=50)
-
-
-def draw(views_a_second, path):
-    from matplotlib.figure import Figure
-
-    names = sorted(views_a_second, key=views_a_second.get)
-    figure = Figure((6.4, 2.4), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.barh(
-        names,
-        [views_a_second[name] for name in names],
-        color=["#d9622b" if name == OURS else "#9aa3ad" for name in names],
-    )
-    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-    axes.set(xlabel="decoded views a second: shuffled, one process", xticks=[], xmargin=0.1)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=110)

@@ -1,4 +1,7 @@
-"""The reference work: 512 poses of 8 views, each view three 256-pixel PNGs and an npz of 12 small arrays."""
+"""The reference work: 512 poses of 8 views, each view three 256-pixel PNGs and an npz of 12 small arrays.
+
+The training benchmark has two more workloads. Each is a folder like `work`, with its own renders and shards.
+"""
 
 import functools
 import shutil
@@ -26,10 +29,10 @@ def once(path, make):
     return path
 
 
-def renders(work):
+def renders(work, poses=POSES, size=SIZE, photos=False):
     def make(folder):
         with ProcessPoolExecutor() as pool:
-            list(pool.map(functools.partial(_render, folder), range(POSES)))
+            list(pool.map(functools.partial(_render, folder, size, photos), range(poses)))
 
     return once(work / "renders", make)
 
@@ -38,19 +41,33 @@ def shards(work, layout="tree"):
     return once(work / layout, lambda folder: ps.pack(renders(work), folder, POSES_PER_SHARD, layout))
 
 
+@functools.cache
+def paths(work):
+    """For each row, the file of each modality."""
+    rows = {}
+    for path in sorted(work.glob("renders/*/*/*")):
+        rows.setdefault((path.parts[-3], path.stem), {})[path.parts[-2]] = path
+    return list(rows.values())
+
+
 def files(work, row):
-    folder = work / "renders" / f"pose_{row // VIEWS:06d}"
-    return {name: (folder / name / f"view_{row % VIEWS:02d}.{ending}").read_bytes() for name, ending in FILES.items()}
+    return {name: path.read_bytes() for name, path in paths(work)[row].items()}
 
 
-def _render(folder, pose):
+def _photo(random):
+    """A part of matplotlib's sample photo at 640 x 480, with sensor noise."""
+    from matplotlib.cbook import get_sample_data
+
+    left, top = random.integers(0, 100), random.integers(0, 290)
+    photo = Image.open(get_sample_data("grace_hopper.jpg")).resize((640, 480), box=(left, top, left + 400, top + 300))
+    return (np.asarray(photo) + random.normal(0, 4, (480, 640, 3))).clip(0, 255).astype("u1")
+
+
+def _render(folder, size, photos, pose):
     joints = demo.skeleton(pose)
     for view in range(VIEWS):
-        random, camera = np.random.default_rng([pose, view]), demo.look_at(2 * np.pi * view / VIEWS + pose, SIZE)
+        random, camera = np.random.default_rng([pose, view]), demo.look_at(2 * np.pi * view / VIEWS + pose, size)
         camera["K"][(0, 1), (0, 1)] *= 1.55  # The animal fills the frame.
-        rgb, seg, depth = demo.render(joints, camera, random.integers(90, 230, 3), SIZE)
-        fur = random.normal(0, 3.5, rgb.shape) * (seg > 0)[..., None]
-        depth += random.integers(0, 4, depth.shape, np.uint16) * (seg > 0)
         pixels = (joints @ camera["R"].T + camera["t"]) @ camera["K"].T
         arrays = camera | {
             "keypoints3d": joints,
@@ -59,16 +76,18 @@ def _render(folder, pose):
             "betas": random.random(20, "f4"),
             "thetas": random.random((35, 3), "f4"),
             "translation": random.random(3),
-            "bbox": random.integers(0, SIZE, 4, "i4"),
+            "bbox": random.integers(0, size, 4, "i4"),
             "distortion": random.random(5),
             "ids": np.array([pose, view]),
         }
-        for name, value in {
-            "rgb": (rgb + fur).clip(0, 255).astype("u1"),
-            "seg": seg,
-            "depth": depth,
-            "npz": arrays,
-        }.items():
-            path = folder / f"pose_{pose:06d}" / name / f"view_{view:02d}.{FILES[name]}"
+        if photos:
+            images = {"rgb/{}.jpg": _photo(random)}
+        else:
+            rgb, seg, depth = demo.render(joints, camera, random.integers(90, 230, 3), size)
+            fur = random.normal(0, 3.5, rgb.shape) * (seg > 0)[..., None]
+            depth += random.integers(0, 4, depth.shape, np.uint16) * (seg > 0)
+            images = {"rgb/{}.png": (rgb + fur).clip(0, 255).astype("u1"), "seg/{}.png": seg, "depth/{}.png": depth}
+        for name, value in (images | {"npz/{}.npz": arrays}).items():
+            path = folder / f"pose_{pose:06d}" / name.format(f"view_{view:02d}")
             path.parent.mkdir(parents=True, exist_ok=True)
-            np.savez(path, **value) if name == "npz" else Image.fromarray(value).save(path)
+            np.savez(path, **value) if value is arrays else Image.fromarray(value).save(path, quality=90)

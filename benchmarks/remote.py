@@ -4,17 +4,19 @@ import collections
 import re
 import statistics
 import time
+from pathlib import Path
 
+import datasets
 from torch.utils.data import DataLoader
 
 import pose_shards as ps
 
-from . import reference
+from . import peers, reference
 from .link import BYTES_A_SECOND
 from .reference import ROWS
-from .timing import verdict
+from .timing import in_turns, rates, verdict
 
-REPO, WINDOW = "user/reference", 256
+REPO, BARE, WINDOW = "user/reference", "user/bare", 256
 
 
 def run(args):
@@ -67,3 +69,32 @@ def run(args):
         "",
         at_most=0,
     )
+    bare_tars(args)
+
+
+def bare_tars(args):
+    """Somebody's WebDataset tars, with no index. The rows stay encoded, so that the link is what limits both sides."""
+    tars = Path(peers.tars(args.work)[0]).parent
+    total = sum(path.stat().st_size for path in tars.iterdir())
+    args.link.put(BARE, tars)
+
+    def built_in():
+        stream = datasets.load_dataset(
+            "webdataset", data_files=f"hf://datasets/{BARE}/*.tar", split="train", streaming=True
+        )
+        return stream.decode(False)
+
+    def ours():
+        return ps.load_dataset(BARE, split="train", streaming=True, decode=False)
+
+    sides = {"pose-shards": ours, "built-in webdataset loader": built_in}
+    if counts := {sum(1 for _ in side()) for side in sides.values()} - {ROWS}:
+        raise SystemExit(f"{counts} of {ROWS} rows arrived.")
+    seconds = in_turns(sides, args.rounds)
+    rates("Tars with no index, streamed", seconds, ROWS, "views")
+    verdict("our use of the link", 100 * total / seconds["pose-shards"] / BYTES_A_SECOND, "%", at_least=90)
+    verdict("the built-in loader's", 100 * total / seconds["built-in webdataset loader"] / BYTES_A_SECOND, "%")
+    args.link.traffic()
+    next(rows := iter(ours()))
+    verdict("sent before the first row", sum(sent for _, sent in args.link.traffic()) / 1e6, " MB", at_most=32)
+    rows.close()

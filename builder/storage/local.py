@@ -269,7 +269,7 @@ def _acquire(lock: Any, path: str, wait: bool, stays: bool) -> bool:
     """False if the holder before us removed the file that we opened: somebody may have locked the next one."""
     os.stat(os.path.dirname(path) or ".")  # filelock would make a folder again that was just removed.
     try:
-        lock.acquire(blocking=wait, poll_interval=0.005)
+        lock.acquire(blocking=wait, poll_interval=0.02)
         return not stays or os.path.samestat(os.fstat(lock._context.lock_file_fd), os.stat(path))
     except FileNotFoundError:
         return False
