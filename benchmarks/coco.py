@@ -40,6 +40,11 @@ def write(folder, images, annotations):
     (folder / "coco.json").write_text(json.dumps({"images": photos, "annotations": records, "categories": [category]}))
 
 
+def measured(code):
+    """Seconds of CPU time, which other work on the machine changes less than the clock's, and MB of memory."""
+    return in_new_process(code, setup="time.perf_counter = time.process_time")
+
+
 def run(args):
     out, found = args.work / "imported", {}
     for part in (4, 1):
@@ -54,9 +59,9 @@ def run(args):
         runs = {name: [] for name in sides}
         for _ in range(args.rounds):
             for name, code in sides.items():
-                runs[name].append(in_new_process(code))
+                runs[name].append(measured(code))
                 shutil.rmtree(out, ignore_errors=True)
-        print(f"\n{IMAGES // part:,} images, in one process")
+        print(f"\n{IMAGES // part:,} images, CPU time in one process")
         for name, each in runs.items():
             found[name, part] = seconds, megabytes = [*map(statistics.median, zip(*each, strict=True))]
             print(f"  {name:<44}{seconds:>9.1f} s{megabytes:>9,.0f} MB")
