@@ -51,6 +51,17 @@ def test_batches_equal_those_of_a_dataloader_and_can_be_kept(reader, rows, worke
     assert_same(list(map(in_numpy, found)), list(map(in_numpy, wanted)))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("rows", ["view", "pose"])
+def test_crops_that_are_warped_straight_into_the_batch_equal_collated_ones(shards, rows, workers):
+    renders.write("grey", {"pose_2/rgb/view_01.png": renders.png(np.ones((8, 6), np.uint8))})
+    ps.pack("grey", shards, update=True), ps.remove(shards, [4], ["depth"])
+    geometry = ps.Geometry(image="rgb", masks=["seg"], depth="depth")
+    crops = ps.ShardReader(shards, rows=rows).crop((48, 40), rotate=40, geometry=geometry)
+    with ps.Loader(crops, 4, range(len(crops)), workers) as loader:
+        assert_same(list(loader), [in_numpy(ps.collate(crops[at : at + 4])) for at in range(0, len(crops), 4)])
+
+
 def test_the_state_is_that_of_the_batches_handed_out_on_any_number_of_workers_and_ranks(reader):
     seen, state = [], None
     for world, workers, steps in ((1, 2, 2), (2, 1, 1), (3, 0, 1), (1, 3, None)):

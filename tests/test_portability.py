@@ -1,5 +1,6 @@
 """What differs between systems: locks, and the calls that Windows lacks."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import pose_shards as ps
 from pose_shards_builder.storage import local
 
 from checks import python
@@ -64,3 +66,53 @@ with local.locked("lock"):
         holder.send_signal(signal.SIGKILL)
         holder.wait()
         assert (is_free("lock"), os.listdir()) == (True, [])
+
+
+WITHOUT_POSIX = """
+import builtins, multiprocessing, os, signal, sys
+import filelock, datasets, numpy, tqdm  # They may use what their own system has.
+
+def without_posix(name, globals=None, *more, real=builtins.__import__, **options):
+    if name in ("fcntl", "resource") and (globals or {}).get("__name__", "").startswith("pose_shards"):
+        raise ModuleNotFoundError(name)
+    return real(name, globals, *more, **options)
+
+builtins.__import__ = without_posix
+for module, names in ((os, "pread preadv sched_getaffinity fork O_DIRECTORY"), (signal, "pthread_sigmask")):
+    [delattr(module, name) for name in names.split() if hasattr(module, name)]
+import pose_shards as ps
+from pose_shards_builder.read import loader
+from pose_shards_builder.storage import workers
+loader.sys = workers.sys = type("sys", (), vars(sys) | {"platform": "win32"})
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method("spawn")
+    ps.pack("renders", "shards", 2, "webdataset", workers=2), ps.remove("shards", [5]), ps.publish("shards", "user/repo")
+    batches = ps.Loader(ps.ShardReader("user/repo", cache=ps.Cache("kept")), 4, workers=1)
+    print(sum(len(batch["key"]) for batch in batches), ps.verify("shards").ok, len(ps.load_dataset("shards", split="train")))
+"""
+
+
+def test_packing_publishing_and_reading_need_no_posix_call_and_no_fork(expected, hub):
+    Path("script.py").write_text(WITHOUT_POSIX)
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert done.stdout == "15 True 15\n", done.stderr
+
+
+@pytest.mark.parametrize("host", ["this", "another"])
+def test_where_locks_are_not_shared_a_live_staging_folder_stays(host, monkeypatch):
+    code = """
+import pose_shards as ps, socket, sys
+if sys.argv[1] == "another":
+    socket.gethostname = lambda: "another"
+with ps.ShardWriter("shards") as writer:
+    writer.add(0, {"txt/a.txt": "waiting"})
+    print(flush=True), input()
+"""
+    with subprocess.Popen([sys.executable, "-c", code, host], stdin=-1, stdout=-1) as other:
+        other.stdout.readline()
+        monkeypatch.setattr(local, "locked", lambda *_, **__: contextlib.nullcontext())
+        with ps.ShardWriter("shards") as writer:
+            writer.add(1, {"txt/a.txt": "quick"})
+        other.communicate(b"\n")
+    assert [row["txt"] for row in ps.ShardReader("shards")] == ["waiting", "quick"]

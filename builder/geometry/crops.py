@@ -4,7 +4,8 @@ import functools
 import math
 import numbers
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from .declaration import AXES, Geometry
 Box = tuple[float, float, float, float]  # Left, top, right, bottom.
 _WARPED_AS_THEY_ARE = frozenset(map(np.dtype, ("u1", "u2", "i2", "f4", "f8")))
 _MIRROR = np.diag([-1.0, 1, 1])
+# A loader sets this, so that pictures are warped straight into its batch. It gets a role, a shape and a dtype.
+CANVAS: ContextVar[Callable[..., np.ndarray | None] | None] = ContextVar("canvas", default=None)
 
 
 @functools.cache
@@ -150,7 +153,7 @@ class Warp(NamedTuple):
         by_index = np.array((a, b, e + (a + b - 1) * half, c, d, f + (c + d - 1) * half)).reshape(2, 3)
         for role, array in arrays.items():
             if role not in moved and role.startswith(PICTURES):
-                moved[role] = _picture(array, by_index, (self.width, self.height), role == "image")
+                moved[role] = _picture(array, by_index, (self.width, self.height), role == "image", role)
         return moved
 
     def _points(self, geometry: Geometry, arrays: Arrays) -> Arrays:
@@ -239,11 +242,12 @@ def flip_order(pairs: tuple[tuple[int, int], ...], joints: int) -> np.ndarray:
     return order
 
 
-def _picture(array: np.ndarray, matrix: np.ndarray, size: tuple[int, int], smooth: bool) -> np.ndarray:
+def _picture(array: np.ndarray, matrix: np.ndarray, size: tuple[int, int], smooth: bool, role: str = "") -> np.ndarray:
     """What lies outside the source is 0."""
     cv2 = opencv()
     if array.dtype in _WARPED_AS_THEY_ARE and (array.ndim == 2 or array.shape[2] in (3, 4)):
-        return cv2.warpAffine(array, matrix, size, flags=cv2.INTER_LINEAR if smooth else cv2.INTER_NEAREST)
+        out = canvas(role, (*size[::-1], *array.shape[2:]), array.dtype) if role and (canvas := CANVAS.get()) else None
+        return cv2.warpAffine(array, matrix, size, out, flags=cv2.INTER_LINEAR if smooth else cv2.INTER_NEAREST)
     if smooth and array.dtype.kind != "b":
         bands = np.moveaxis(np.atleast_3d(array), 2, 0)
         new = np.stack([_picture(band.astype(float), matrix, size, True) for band in bands], 2)

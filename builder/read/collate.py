@@ -1,5 +1,6 @@
 """`collate`: batches of rows with uneven views or missing files."""
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -67,7 +68,29 @@ class _SmallTensor:
         return as_tensors, (self._array,)
 
 
-def stack(rows: Sequence[dict[str, Any]], allocate: Allocate) -> dict[str, Any]:
+class Slots:
+    """The arrays of a batch, handed out row by row to those who fill them in place."""
+
+    def __init__(self, rows: int, allocate: Allocate) -> None:
+        self._rows, self._allocate = rows, allocate
+        self._arrays: dict[tuple[Any, ...], tuple[np.ndarray, list[np.ndarray]]] = {}
+
+    def next(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray | None:
+        if (name, shape, dtype) not in self._arrays:
+            self._arrays[name, shape, dtype] = self._allocate((self._rows, *shape), dtype), []
+        array, given = self._arrays[name, shape, dtype]
+        given += list(array[len(given) : len(given) + 1]) or [None]
+        return given[-1]
+
+    def filled_by(self, values: list[Any]) -> np.ndarray | None:
+        """The array whose rows these values are, if there is one."""
+        for array, given in self._arrays.values():
+            if len(values) == len(given) == len(array) and all(map(operator.is_, values, given)):
+                return array
+        return None
+
+
+def stack(rows: Sequence[dict[str, Any]], allocate: Allocate, slots: Slots | None = None) -> dict[str, Any]:
     """`collate`, with numpy arrays."""
     if not all(isinstance(row, dict) for row in rows):
         raise UsageError("Only rows that are dicts can be stacked. Let the transform return a dict.")
@@ -84,7 +107,10 @@ def stack(rows: Sequence[dict[str, Any]], allocate: Allocate) -> dict[str, Any]:
         if widest and all(type(value) is list and len(value) == n for value, n in zip(values, lengths, strict=True)):
             values = [item for value in values for item in [*(value or ()), *[None] * widest][:widest]]
             shape = (len(rows), widest)
-        batch[name] = _stack(name, values, shape, present, allocate)
+        if slots and (filled := slots.filled_by(values)) is not None:
+            batch[name], present[name] = filled, np.ones(shape, bool)
+        else:
+            batch[name] = _stack(name, values, shape, present, allocate)
     batch["present"] = {name: mask for name, mask in present.items() if name == "views" or name not in RESERVED}
     return batch
 

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ShardError, ShardWarning, UsageError
+from ..geometry import crops
 from ..storage import local
 from ..storage import workers as processes
 from . import collate
@@ -116,7 +117,7 @@ class Loader:
 
     def _batches(self, tasks: Iterator[list[int]], epoch: int) -> Iterator[tuple[list[int], dict[str, Any]]]:
         if not self._workers or multiprocessing.current_process().daemon:
-            return ((task, collate.stack(self.reader.batch(task, epoch), np.empty)) for task in tasks)
+            return ((task, _batch(self.reader, task, epoch, np.empty)) for task in tasks)
         if self._pool is None or self._pool.owner != os.getpid():
             if (first := next(tasks, None)) is None:
                 return iter(())
@@ -135,6 +136,17 @@ class Loader:
         with contextlib.suppress(Exception):  # The worker that gets this row reports it.
             collate.stack([self.reader[number]], allocate)
         return sum(sizes) * self.batch_size + _SMALL
+
+
+def _batch(reader: ShardReader, task: list[int], epoch: int, allocate: collate.Allocate) -> dict[str, Any]:
+    slots = collate.Slots(len(task), allocate)
+    # A transform would make new arrays anyway, and pose rows and clips have more pictures than the batch has rows.
+    in_place = reader.transform is None and not {"views", "frames"} & set(reader.row_table.fixed)
+    before = crops.CANVAS.set(slots.next if in_place else None)
+    try:
+        return collate.stack(reader.batch(task, epoch), allocate, slots)
+    finally:
+        crops.CANVAS.reset(before)
 
 
 class _Pool:
@@ -254,7 +266,7 @@ def _answer(reader: ShardReader, task: list[int], epoch: int, memory: np.ndarray
     try:
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always", ShardWarning)
-            batch = collate.stack(reader.batch(task, epoch), pickler.allocate)
+            batch = _batch(reader, task, epoch, pickler.allocate)
         pickler.dump((batch, None, [each.message for each in said], reader.skipped - before))
         return pickler.file.getvalue()
     except Exception as error:
