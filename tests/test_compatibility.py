@@ -78,3 +78,9 @@ def test_its_stream_state_resumes():
 def test_its_saved_datasets_load():
     assert_same(list(datasets.load_from_disk(str(OLD / "saved_views"))), rows(range(6)))
     assert_same(list(datasets.load_from_disk(str(OLD / "saved_poses"))), read(OLD / "named", rows="pose"))
+
+
+def test_format_2_keeps_its_metadata_and_geometry():
+    reader = ps.ShardReader(ROOT / "tests/data/format_2/tree")
+    assert reader.metadata == {"source": "run 4"}
+    assert reader.geometry == ps.Geometry(image="rgb", masks=["seg"], depth="depth", K="npz.K")

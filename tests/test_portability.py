@@ -87,9 +87,11 @@ loader.sys = workers.sys = type("sys", (), vars(sys) | {"platform": "win32"})
 
 if __name__ == "__main__":
     multiprocessing.set_start_method("spawn")
-    ps.pack("renders", "shards", 2, "webdataset", workers=2), ps.remove("shards", [5]), ps.publish("shards", "user/repo")
+    ps.pack("renders", "shards", 2, "webdataset", workers=2), ps.remove("shards", [5])
+    ps.publish("shards", "user/repo")
     batches = ps.Loader(ps.ShardReader("user/repo", cache=ps.Cache("kept")), 4, workers=1)
-    print(sum(len(batch["key"]) for batch in batches), ps.verify("shards").ok, len(ps.load_dataset("shards", split="train")))
+    rows = sum(len(batch["key"]) for batch in batches)
+    print(rows, ps.verify("shards").ok, len(ps.load_dataset("shards", split="train")))
 """
 
 

@@ -73,13 +73,13 @@ class Slots:
 
     def __init__(self, rows: int, allocate: Allocate) -> None:
         self._rows, self._allocate = rows, allocate
-        self._arrays: dict[tuple[Any, ...], tuple[np.ndarray, list[np.ndarray]]] = {}
+        self._arrays: dict[tuple[Any, ...], tuple[np.ndarray, list[np.ndarray | None]]] = {}
 
     def next(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray | None:
         if (name, shape, dtype) not in self._arrays:
             self._arrays[name, shape, dtype] = self._allocate((self._rows, *shape), dtype), []
         array, given = self._arrays[name, shape, dtype]
-        given += list(array[len(given) : len(given) + 1]) or [None]
+        given.append(array[len(given)] if len(given) < len(array) else None)
         return given[-1]
 
     def filled_by(self, values: list[Any]) -> np.ndarray | None:
