@@ -215,3 +215,10 @@ def test_collate_tells_a_shared_list_from_one_item_a_view():
         writer.add(0, {"x/a.json": 1, "x/b.json": 2, "size.json": [640, 480]})
     batch = ps.collate([ps.ShardReader("shards", rows="pose")[0]])
     assert (batch["size"], batch["present"]["size"].shape, batch["x"].tolist()) == ([[640, 480]], (1,), [[1, 2]])
+
+
+def test_collate_does_not_take_a_column_called_frames_for_a_clip():
+    with ps.ShardWriter("shards") as writer:
+        writer.add(0, {"frames/a.json": [4, 5], "size/a.json": [640, 480]})
+    batch = ps.collate([ps.ShardReader("shards")[0]])
+    assert (batch["frames"], batch["size"], batch["present"]["size"].shape) == ([[4, 5]], [[640, 480]], (1,))

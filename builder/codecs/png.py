@@ -1,5 +1,6 @@
 """PNG files, with the samples that they hold. Pillow alone cuts 16-bit colour to 8 bits, and stretches 2 and 4 bits."""
 
+import functools
 import struct
 import zlib
 from collections.abc import Iterator
@@ -107,7 +108,10 @@ def check(data: bytes) -> None:
 
 def is_rotated(data: bytes) -> bool:
     """The orientation is in the chunk eXIf, or in a text chunk that holds EXIF or XMP."""
-    tagged = any(
+    at = 33
+    while data[at + 4 : at + 8] == b"IDAT":
+        at += 12 + int.from_bytes(data[at : at + 4], "big")
+    tagged = at + 12 < len(data) and any(
         kind == b"eXIf" or (kind != b"IDAT" and data.startswith((b"XML:com", b"Raw profile", b"exif"), start))
         for kind, start, _ in _chunks(data)
     )
@@ -118,9 +122,13 @@ def suits_pillow(data: bytes) -> bool:
     """Whether `PIL.Image.open` gives what `decode` gives."""
     _, _, depth, colour, _ = _header(data)
     if depth == 16:
-        with pillow.opened(data) as image:
-            return image.mode == "I;16" and not _is_animated(data)
+        return colour == _GREY and _pillow_keeps_16_bits() and not _is_animated(data)
     return not (colour == _GREY and depth in (2, 4)) and not _is_animated(data)
+
+
+@functools.cache
+def _pillow_keeps_16_bits() -> bool:
+    return tuple(map(int, PIL.__version__.split(".")[:2])) >= (10, 3)
 
 
 def encode_16_bits(pixels: np.ndarray) -> bytes:

@@ -23,11 +23,22 @@ class Kinds:
 
     def __init__(self) -> None:
         self._seen: dict[Path, set[Any]] = {}
+        self._last: Any = None
 
     def __reduce__(self) -> Any:
         return Kinds, ()  # What was read must not change a dataset's fingerprint.
 
-    def note(self, value: Any, path: Path = (), entered: set[tuple[int, Path]] | None = None) -> None:
+    def note(self, value: Any) -> None:
+        """An npz of numbers that is built like the last one has nothing new."""
+        try:
+            form = [(key, type(item), item.dtype.str, item.shape) for key, item in value.items()]
+        except AttributeError:
+            form = []
+        if not form or form != self._last:
+            self._last = form if all(each[2][1] in "biuf" for each in form) else None
+            self._note(value, (), None)
+
+    def _note(self, value: Any, path: Path, entered: set[tuple[int, Path]] | None) -> None:
         if len(self._seen) > _MOST_PATHS:
             self._seen[()].add(_CHANGES)
             return
@@ -43,11 +54,11 @@ class Kinds:
             kinds.add("list")
             inner = (*path, None)
             for item in value:
-                self.note(item, inner, entered)
+                self._note(item, inner, entered)
         elif isinstance(value, dict) and all(type(key) is str for key in value) and len(kinds) < _MOST_PATHS:
             kinds.add(frozenset(value))
             for key, item in value.items():
-                self.note(item, (*path, key), entered)
+                self._note(item, (*path, key), entered)
         else:
             kinds.add(_CHANGES)
 

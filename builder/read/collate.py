@@ -98,7 +98,7 @@ def stack(rows: Sequence[dict[str, Any]], allocate: Allocate, slots: Slots | Non
         raise UsageError("collate needs the name 'present' for its masks. Rename that column with columns={...}.")
     batch: dict[str, Any] = {}
     present: dict[str, Any] = {}
-    lengths = [len(items) if isinstance(items := row.get("views", row.get("frames")), list) else 0 for row in rows]
+    lengths = [len(items) if type(items := row.get("views", row.get("frames"))) is list else 0 for row in rows]
     widest = max(lengths, default=0)
     for name in dict.fromkeys(name for row in rows for name in row):
         values = [row.get(name) for row in rows]

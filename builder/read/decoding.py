@@ -58,7 +58,7 @@ def row(location: Location, fetch: Fetch, value: Callable[[Member, Fetch], Any] 
     for name, cell in location.row.items():
         if type(cell) is Member:
             found[name] = item = value(cell, fetch)
-            if type(item) is list and "views" in found:
+            if type(item) is list and ("views" in found or name == "frames"):
                 found[name] = SharedList(item)
         elif type(cell) is list:
             found[name] = [value(item, fetch) if type(item) is Member else item for item in cell]

@@ -242,15 +242,15 @@ class Keys:
     """Finds rows by number, by key, or by their pose's id or name."""
 
     def __init__(self, table: RowTable) -> None:
-        self._table = table
+        self._table, self._rows = table, len(table)
         self._all: dict[str, list[int]] | None = None
 
     def number(self, item: Any) -> int:
         table = self._table
         if not isinstance(item, str):
-            if not -len(table) <= (at := item.__index__()) < len(table):
-                raise IndexError(f"Row {at} is out of range: there are {len(table)}.")
-            return int(at % len(table))
+            if not -self._rows <= (at := item.__index__()) < self._rows:
+                raise IndexError(f"Row {at} is out of range: there are {self._rows}.")
+            return int(at % self._rows)
         pose = re.fullmatch(r"pose_([0-9]{1,18})(/.+)?", item, re.DOTALL)
         if pose and not any(each.opened.flat for each in table.sets):
             key = f"pose_{int(pose[1]):06d}{pose[2] or ''}"
