@@ -33,7 +33,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: $(INPUTS) | $(BIN)/pip
-	$(INSTALL) .
+	$(INSTALL) ".[crop,view]"
 	touch $@
 
 $(VENV)/installed-test: $(INPUTS) | $(BIN)/pip

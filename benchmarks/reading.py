@@ -1,5 +1,6 @@
 """Local reading, against the peers."""
 
+import functools
 import hashlib
 import io
 import tarfile
@@ -16,6 +17,12 @@ from .reference import FILES, ROWS
 from .timing import against_fastest, in_turns, rates, verdict, warm
 
 OURS, CACHED, CLIPS, CLIP_SHAPE = "pose-shards", "pose-shards, from the cache", 48, (8, 256, 256, 3)
+MAKERS = {
+    "webdataset": peers.of_webdataset,
+    "wids": peers.of_wids,
+    "litdata": peers.of_litdata,
+    "granular": peers.of_granular,
+}
 
 
 def shuffled(dataset):
@@ -37,46 +44,50 @@ def digests(rows, names, dtypes):
     return sorted(found)
 
 
-def run(args):
-    work, source = args.work, reference.shards(args.work)
-    stored = [reference.files(work, row) for row in range(ROWS)]
-    print(
-        "PNGs of a view: "
-        f"{sum(len(row[name]) for row in stored for name in ('rgb', 'seg', 'depth')) / ROWS / 1000:.1f} kB"
-    )
+def comparing(work, rounds):
+    """A function that checks and times sides on this workload."""
+    source, stored = reference.shards(work), [reference.files(work, row) for row in range(len(reference.paths(work)))]
     dtypes = {key: array.dtype for key, array in peers.decoded(stored[0])["npz"].items()}
-    wanted = {}
 
-    def compare(title, sides, names=tuple(FILES), decode=peers.decoded, rounds=args.rounds):
-        if (names, decode) not in wanted:
-            wanted[names, decode] = digests(
-                (decode({name: row[name] for name in names}) for row in stored), names, dtypes
-            )
+    @functools.cache
+    def wanted(names, decode):
+        return digests((decode({name: row[name] for name in names}) for row in stored), names, dtypes)
+
+    def compare(title, sides, names=tuple(FILES), decode=peers.decoded, rounds=rounds):
         for name, side in sides.items():
-            if digests(side(), names, dtypes) != wanted[names, decode]:
+            if digests(side(), names, dtypes) != wanted(names, decode):
                 raise SystemExit(f"{title}: {name} does not give the values that went in.")
-        seconds = in_turns(sides, rounds, lambda: warm(source, *work.glob("peer-*")))
-        rates(title, seconds, ROWS, "views")
+        seconds = in_turns(sides, rounds, lambda: warm(source, *work.glob("peer-*")), warmed=True)
+        rates(title, seconds, len(stored), "views")
         return seconds
 
-    makers = {
-        "webdataset": peers.of_webdataset,
-        "wids": peers.of_wids,
-        "litdata": peers.of_litdata,
-        "granular": peers.of_granular,
-    }
+    return source, stored, compare
+
+
+def run(args):
+    decoded(args, args.work / "small")
+    undecoded(args, args.work)
+    clips(args)
+
+
+def decoded(args, work):
+    """Decoding is slow enough for a quarter of the reference work to do."""
+    reference.renders(work, reference.POSES // 4)
+    source, stored, compare = comparing(work, args.rounds)
+    size = sum(len(row[name]) for row in stored for name in ("rgb", "seg", "depth")) / len(stored)
+    print(f"PNGs of a view: {size / 1000:.1f} kB")
     decoders = {name: registry.codec_for(ending).decode for name, ending in FILES.items()}
     sides = {OURS: lambda: shuffled(ps.ShardReader(source))}
-    sides |= {name: lambda make=make: shuffled(make(work, peers.decoded)) for name, make in makers.items()}
+    sides |= {name: lambda make=make: shuffled(make(work, peers.decoded)) for name, make in MAKERS.items()}
     sides["litdata, native arrays"] = lambda: peers.of_litdata(work, peers.decoded, native=True)
     sides["our decoders alone"] = lambda: map(peers.with_our_decoders, shuffled(stored))
     cache = ps.Cache(work / "peer-cache")
     sides[CACHED] = lambda: shuffled(ps.ShardReader(source, cache=cache))
     seconds = compare("Decoded views, ShardReader, shuffled, one process", sides)
-    against_fastest(seconds, OURS, 4.5, makers)
+    against_fastest(seconds, OURS, 4.5, MAKERS)
     for peer, target in (("webdataset", 3), ("litdata, native arrays", 2.5), ("our decoders alone", 0.9)):
         against_fastest(seconds, OURS, target, [peer])
-    against_fastest(seconds, CACHED, 20, makers)
+    against_fastest(seconds, CACHED, 20, MAKERS)
     profile(stored[:256], decoders, args.rounds)
 
     for images, target in (("numpy", 4), ("pil", 1.5)):
@@ -92,8 +103,11 @@ def run(args):
     }
     against_fastest(compare("The npz column alone", sides, ("npz",)), OURS, 30)
 
+
+def undecoded(args, work):
+    source, _, compare = comparing(work, args.rounds)
     sides = {OURS: lambda: shuffled(ps.ShardReader(source, decode=False))}
-    sides |= {name: lambda make=make: shuffled(make(work, peers.unchanged)) for name, make in makers.items()}
+    sides |= {name: lambda make=make: shuffled(make(work, peers.unchanged)) for name, make in MAKERS.items()}
     # A pass takes a tenth of a second, so it needs more rounds for a steady median.
     against_fastest(compare("Raw bytes, shuffled", sides, decode=peers.unchanged, rounds=5 * args.rounds), OURS, 1)
 
@@ -104,7 +118,6 @@ def run(args):
     seconds = in_turns(sides, args.rounds, lambda: warm(source, work / "renders"))
     rates("A scan for one npz field", seconds, ROWS, "views")
     verdict("on one core", ROWS / seconds[OURS], " rows a second", at_least=20_000)
-    clips(args)
 
 
 def profile(rows, decoders, rounds):

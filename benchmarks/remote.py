@@ -90,7 +90,7 @@ def bare_tars(args):
     sides = {"pose-shards": ours, "built-in webdataset loader": built_in}
     if counts := {sum(1 for _ in side()) for side in sides.values()} - {ROWS}:
         raise SystemExit(f"{counts} of {ROWS} rows arrived.")
-    seconds = in_turns(sides, args.rounds)
+    seconds = in_turns(sides, args.rounds, warmed=True)
     rates("Tars with no index, streamed", seconds, ROWS, "views")
     verdict("our use of the link", 100 * total / seconds["pose-shards"] / BYTES_A_SECOND, "%", at_least=90)
     verdict("the built-in loader's", 100 * total / seconds["built-in webdataset loader"] / BYTES_A_SECOND, "%")

@@ -9,17 +9,17 @@ import time
 from pathlib import Path
 
 
-def in_turns(sides, rounds, before=lambda: None):
-    """The median seconds of each side. A first round warms the caches and is not counted."""
+def in_turns(sides, rounds, before=lambda: None, warmed=False):
+    """The median seconds of each side. Unless they have run, a first round warms the caches and is not counted."""
     seconds = {name: [] for name in sides}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + (not warmed)):
         for name, side in sides.items():
             before()
             start = time.perf_counter()
             rows = side()
             collections.deque(() if rows is None else rows, maxlen=0)
             seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each[1:]) for name, each in seconds.items()}
+    return {name: statistics.median(each[-rounds:]) for name, each in seconds.items()}
 
 
 def warm(*folders):

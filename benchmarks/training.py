@@ -109,7 +109,7 @@ def compare(title, work, sides, rounds):
         ps.Cache(work / "filling").clear()
         warm(work)
 
-    seconds = in_turns(sides, rounds, before)
+    seconds = in_turns(sides, rounds, before, warmed=True)
     rates(title, seconds, ROWS, "views")
     others = [name for name in sides if not name.startswith((OURS, "control"))]
     return seconds, others, [name for name in others if "native" not in name]

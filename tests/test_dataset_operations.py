@@ -1,6 +1,7 @@
 """Values through the operations of `datasets`: they stay as they are, or the operation raises our error."""
 
 import functools
+import io
 import json
 import os
 import pickle
@@ -14,7 +15,7 @@ import pose_shards as ps
 from pose_shards_builder.format import tar
 
 import renders
-from checks import ROOT, assert_same, python, quietly, read
+from checks import ROOT, assert_same, every_route, python, quietly, read
 from test_images import noise, oriented, png_holding, saved, tiff_file
 
 pytestmark = pytest.mark.builder
@@ -231,3 +232,21 @@ except ps.LimitError as error:
     print(error, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 800 << 10)
 """
     assert python(code).endswith("or with ShardReader. True\n")
+
+
+@every_route
+def test_pack_warns_once_of_rotated_photos_and_no_route_turns_them(route):
+    photo = saved(noise((9, 8, 3)), "JPEG", exif=oriented(6))
+    renders.write("renders", {f"pose_{pose}/rgb/v.jpg": photo for pose in range(3)})
+    with pytest.warns(ps.ShardWarning, match="EXIF orientation") as said:
+        ps.pack("renders", "shards", 1, workers=1)
+    assert len(said) == 1
+    assert_same(read("shards", route)[0]["rgb"], np.asarray(PIL.Image.open(io.BytesIO(photo))))
+
+
+@every_route
+def test_more_files_decode_on_request_and_stay_bytes_by_default(route):
+    files = {"a.pyd": pickle.dumps({"beta": np.ones(2, "f4")}), "b.pfm": b"Pf 1 1 -1\n\0\0\0?", "c.flo": b"abc"}
+    assert [write("shards", files)[0][name] for name in "abc"] == list(files.values())
+    row = read("shards", route, decoders={"pyd": "pickle", "pfm": "image", "flo": len})[0]
+    assert_same([row[name] for name in "abc"], [{"beta": np.ones(2, "f4")}, np.full((1, 1), 0.5, "f4"), 3])

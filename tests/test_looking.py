@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import pose_shards as ps
+from pose_shards_builder.cli.main import main
 
 import renders
 import rigs
@@ -170,3 +171,11 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped():
         [*COMMAND, "info", "shards"], env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True
     )
     assert (ran.returncode, rb"h\xf6he" in ran.stdout) == (0, True)
+
+
+def test_the_command_prints_no_control_character_and_no_traceback(monkeypatch, capsys):
+    renders.write("renders", {"\x1b[31mred/rgb/v.txt": b""})
+    ran = command("pack", "renders", "shards", "--dry-run")
+    assert ("\x1b" in ran.out + ran.err, r"\x1b[31mred" in ran.out + ran.err) == (False, True)
+    monkeypatch.setattr("pose_shards_builder.tools.info.info", None)
+    assert (main(["info", "renders"]), "This is a bug" in capsys.readouterr().err) == (1, True)
