@@ -3,10 +3,13 @@ OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 BIN := $(VENV)/bin
 # mypy follows the mapping of builder/ to pose_shards_builder only in a strict editable install.
-EDITABLE := install --quiet --disable-pip-version-check --config-settings editable_mode=strict --editable
+EDITABLE := install --quiet --no-compile --disable-pip-version-check --config-settings editable_mode=strict --editable
 INSTALL := $(BIN)/pip $(EDITABLE)
 # A strict install links file by file, so a new file in one of these folders needs a new install.
 INPUTS := setup.cfg setup.py $(shell find builder -type d -not -name __pycache__)
+
+# Python compiles only the modules that are used, and must be able to keep the result.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-hub-1 test-floors bench
 
