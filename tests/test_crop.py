@@ -287,3 +287,12 @@ def test_what_crops_cannot_do_is_refused_with_a_remedy(source):
     ]:
         with pytest.raises(ps.UsageError, match=message):
             call()
+
+
+def test_a_cached_dataset_of_crops_follows_a_new_declaration():
+    geometry = rigs.geometry(False)
+    rigs.write("shards", geometry)
+    for pairs in (geometry.flip_pairs, []):
+        ps.declare("shards", dataclasses.replace(geometry, flip_pairs=pairs))
+        crops = ps.ShardReader("shards").select([0]).crop(16, flip=1)
+        assert_same(ps.load_dataset(crops)[0], crops[0])

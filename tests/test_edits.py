@@ -56,7 +56,10 @@ def test_an_update_that_fits_no_pose_or_view_writes_nothing(shards, poses, views
 
 def test_replace_names_the_modalities_that_it_drops_also_in_a_dry_run(shards):
     renders.write("few", {"pose_1/rgb/view_00.png": renders.dot(1)})
-    assert "drops their depth, npz, seg" in command("pack", "few", shards, "--replace", "--dry-run").out
+    assert (
+        "drops their depth, npz, seg, view view_01, view view_02"
+        in command("pack", "few", shards, "--replace", "--dry-run").out
+    )
     with pytest.warns(ps.ShardWarning) as said:
         ps.pack("few", shards, replace=True)
     assert any("drops their depth, npz, seg" in str(each.message) for each in said)
@@ -117,6 +120,9 @@ def test_named_poses_merge_by_name():
             for name in names:
                 writer.add(name, {"txt/a.txt": name})
     assert ps.pack("two", "one").added == 1
+    renders.write("other", {"walk/1.txt": b"other"})
+    with pytest.raises(ps.ConflictError, match=r"pose walk/1 .*other names"):
+        ps.pack("other", "one", pattern={"txt": "{pose}/{frame}.txt"}, renumber=True)
     assert [(row["name"], row["txt"]) for row in read("one")] == [
         (name, name) for name in ("walk/0", "walk/1", "run/0")
     ]
@@ -219,3 +225,10 @@ def test_a_writer_refuses_a_forked_child():
                 os._exit(1)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
     assert [row["txt"] for row in read("shards")] == ["parent"]
+
+
+def test_a_geometry_that_comes_with_new_poses_is_announced_for_the_old_ones(shards):
+    renders.make("more", [9])
+    ps.pack("more", "declared"), ps.declare("declared", ps.Geometry(image="rgb", K="npz.K", axes="opengl"))
+    with pytest.warns(ps.ShardWarning, match="also hold for the 6"):
+        ps.pack("declared", shards)

@@ -1,5 +1,6 @@
 """COCO, tables and NeRF scenes in; COCO and YOLO out."""
 
+import contextlib
 import datetime
 import io
 import json
@@ -291,9 +292,10 @@ def test_a_table_gives_the_same_rows_however_it_was_saved(photos, name, text, op
     ],
 )
 def test_a_column_becomes_numbers_only_if_nothing_is_lost(photos, cells, values):
-    shards = table(
-        "file_name,x\n" + "".join(f"img/{name}.jpg,{cell}\n" for name, cell in zip("ab", cells, strict=True))
-    )
+    text = "file_name,x\n" + "".join(f"img/{name}.jpg,{cell}\n" for name, cell in zip("ab", cells, strict=True))
+    looks_like_floats = values is None and "." in cells[0]
+    with pytest.warns(ps.ShardWarning, match="stays text") if looks_like_floats else contextlib.nullcontext():
+        shards = table(text)
     assert_same([row["meta"]["x"] for row in shards], values or cells)
 
 
@@ -422,3 +424,28 @@ def test_a_scene_that_cannot_be_imported_exactly_is_refused(changes, message):
     with pytest.raises(ps.ShardError, match=message):
         ps.import_nerf("scene", "shards")
     assert not os.path.exists("shards")
+
+
+def test_categories_and_crowds_are_exported_as_the_npz_has_them(coco):
+    import_coco(coco)
+    arrays = ps.ShardReader("shards").pose(25)["npz"][0] | {"category_id": np.array([18]), "iscrowd": np.array([True])}
+    renders.write("edit", {"pose_25/npz/view_00.npz": renders.npz(**arrays)})
+    ps.pack("edit", "shards", update=True)
+    with pytest.warns(ps.ShardWarning, match="coco"):
+        ps.pack("shards", "bare", modalities=["rgb", "npz"])
+    for source in ("shards", "bare"):
+        found = [(each["category_id"], each["iscrowd"]) for each in exported(source, f"{source}_out")["annotations"]]
+        assert found == [(1, 0), (1, 1), (1, 0), (18, 1)]
+
+
+def test_a_hidden_joint_stays_hidden_in_a_subset_with_no_visible_one():
+    with ps.ShardWriter("shards", geometry=ps.Geometry(image="rgb", keypoints2d="npy")) as writer:
+        for pose, flags in enumerate(([2, 1], [1, 1])):
+            writer.add(pose, {"rgb/a.jpg": jpeg(1), "npy/a.npy": np.c_[[4.0, 9], [5, 8], flags]})
+    assert exported(ps.ShardReader("shards").select([1]))["annotations"][0]["keypoints"] == [4, 5, 1, 9, 8, 1]
+
+
+def test_images_of_another_size_than_their_records_are_named(coco):
+    renders.write("images", {"a.jpg": jpeg(1, (32, 24))})
+    with pytest.warns(ps.ShardWarning, match=r"1 images do not have the width.*a\.jpg"):
+        import_coco(coco)

@@ -82,6 +82,8 @@ def test_where_on_what_the_index_has_reads_no_tar(animals):
         (lambda reader: reader.select(["pose_000099/left"]), "no row"),
         (lambda reader: reader.select([0.5]), "fits none"),
         (lambda reader: reader.clips(0), "at least 1"),
+        (lambda reader: reader.clips(2).partition([0.5, 0.5]), "by='sequence'"),
+        (lambda reader: ps.load_dataset(reader.where({"label": 7})), "no rows"),
         (lambda reader: reader.join(reader), "Both sets have the column"),
         (lambda reader: ps.concat([reader, reader.clips(2)]), "rows of one kind"),
     ],
@@ -166,7 +168,7 @@ def test_concat_joins_sets_whose_columns_differ(animals, shards, expected):
 
 QUERIES = {
     "subset": lambda reader: reader.where({"npz.species": "cat"}).select([3, 0]),
-    "clips": lambda reader: reader.clips(3).partition([0.5, 0.5])[0],
+    "clips": lambda reader: reader.clips(3).where({"sequence": "run"}),
     "concat": lambda reader: ps.concat([reader.where({"label": 1}), ps.ShardReader("animals", columns=["rgb"])]),
 }
 
@@ -222,3 +224,15 @@ def test_collate_does_not_take_a_column_called_frames_for_a_clip():
         writer.add(0, {"frames/a.json": [4, 5], "size/a.json": [640, 480]})
     batch = ps.collate([ps.ShardReader("shards")[0]])
     assert (batch["frames"], batch["size"], batch["present"]["size"].shape) == ([[4, 5]], [[640, 480]], (1,))
+
+
+def test_a_partition_of_parts_has_its_fractions_or_says_why_not():
+    with ps.ShardWriter("shards") as writer:
+        for pose in range(400):
+            writer.add(pose, {"txt/a.txt": ""})
+    train = ps.ShardReader("shards").partition([0.8, 0.2])[0]
+    assert 0.05 < len(ps.concat([train, train]).partition([0.9, 0.1])[1]) / (2 * len(train)) < 0.15
+    ps.pack(train, "train")
+    with pytest.warns(ps.ShardWarning, match="another seed"):
+        ps.ShardReader("train").partition([0.9, 0.1])
+    assert len(ps.ShardReader("train").partition([0.9, 0.1], seed=1)[1]) > 15

@@ -1,21 +1,25 @@
 """The rows of a table as COCO has them: images, each with its annotations. YOLO's labels are made of those too."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..codecs import fields as inside
 from ..codecs import images
 from ..codecs.registry import codec_for
 from ..errors import ConflictError, UsageError
 from ..geometry import arrays as views
 from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry
-from ..read import bindings
+from ..read import bindings, scanning
 from ..read.bindings import View
+from ..read.decoding import Skipper
 from ..read.row_table import RowTable
+from ..read.stored_rows import StoredRows
 
 Record = dict[str, Any]
 _ROLES = ("image", "keypoints2d", "visible", "bbox", "crowd")
@@ -72,11 +76,13 @@ def annotated(
     if "frames" in table.fixed:
         raise UsageError("Clips cannot be exported. Export the reader that they were made from.")
     header, is_crop = _header(table), "crop" in table.queryable and table.queryable["crop"].computed
-    names = [*(name for each in firsts for name in each.columns(most=1)), *{"coco"} & table.queryable.keys()]
+    imported = {"coco", "npz"} if header["categories"] else {"coco"}
+    names = list({*(name for each in firsts for name in each.columns(most=1)), *imported & table.queryable.keys()})
     result = Annotated(header, [], list(dict.fromkeys(each.declared for each in firsts)))
     categories = _Categories(header["categories"], category)
     known: dict[Any, tuple[list[Record], tuple[int, int]]] = {}
-    done, made, stems = set[Any](), list[Record](), set[str]()
+    done, made, stems = set[Any](), dict[StoredRows, list[Record]](), set[str]()
+    homes = {shard: each for each in table.sets for shard in each.opened.shards}
     for view in bindings.read_views(table, range(len(table)), found, epoch, names, _stored):
         row, instance = view.row, view.fixed.get("instance")
         identity = view.fixed.get("source"), row["key"], instance if is_crop else None
@@ -96,15 +102,19 @@ def annotated(
         records = [records] if isinstance(records, dict) else records
         if len(records) != len(new):
             raise ConflictError(f"{row['key']} has {len(new)} instances, and {len(records)} annotations in `coco`.")
+        classes = np.ravel(inside.pick(row.get("npz"), "category_id")).tolist() if "npz" in imported else []
         for at, (own, record) in enumerate(zip(new, records, strict=True)):
+            if len(classes) == len(new) and type(classes[at]) is int:
+                record = record | {"category_id": classes[at]}
             if kept and not is_crop:
                 annotations.append(_updated(record, own, arrays, at))
             else:
                 annotations.append(categories.assigned(own, record.get("category_id"), view.geometry))
-                made.append(annotations[-1])
-    _settle_flags(made, categories.imported)
-    for annotation in made:
-        annotation["bbox"] = box_of(annotation)
+                made.setdefault(homes[table.shard_of(view.number)], []).append(annotations[-1])
+    for home, annotations in made.items():
+        _settle_flags(annotations, categories.imported, functools.partial(_stores_twos, home, geometry))
+        for annotation in annotations:
+            annotation["bbox"] = box_of(annotation)
     return result
 
 
@@ -137,16 +147,31 @@ def _updated(record: Record, new: Record, arrays: Arrays, at: int) -> Record:
     edited = {"bbox": new["bbox"]} if record.get("bbox") and any(record["bbox"]) else {}
     if record.get("keypoints") and (points := arrays.get("keypoints2d")) is not None and points.shape[-1] == 3:
         edited["keypoints"] = points.reshape(-1, points.shape[-2] * 3)[at, : len(record["keypoints"])].tolist()
-    return record | {key: value for key, value in edited.items() if value != record[key]}
+    if "crowd" in arrays and new["iscrowd"] != bool(record.get("iscrowd")):
+        edited["iscrowd"] = new["iscrowd"]
+    return record | {key: value for key, value in edited.items() if value != record.get(key)}
 
 
-def _settle_flags(annotations: list[Record], imported: Container[Any]) -> None:
+def _settle_flags(annotations: list[Record], imported: Container[Any], stores_twos: Callable[[], bool]) -> None:
     """A stored 1 means hidden only in a set that also has COCO's 2. In another, it means visible."""
     listed = [(each["keypoints"], each["category_id"] in imported) for each in annotations if "keypoints" in each]
-    has_twos = any(2 in points[2::3] for points, is_coco in listed if not is_coco)
+    flags = {flag for points, is_coco in listed if not is_coco for flag in points[2::3]}
+    has_twos = 2 in flags or (1 in flags and stores_twos())
     for points, is_coco in listed:
         hidden = (_HIDDEN, 1) if is_coco or has_twos else (_HIDDEN,)
         points[2::3] = [1 if flag in hidden else 2 if flag else 0 for flag in points[2::3]]
+
+
+def _stores_twos(whole: StoredRows, geometry: Geometry | None) -> bool:
+    """The rows that a subset leaves out count too."""
+    try:
+        field = (geometry or Geometry.from_dict(whole.manifest.geometry or {})).keypoints2d or ""
+        found = (row["points"] for _, row in scanning.rows(whole, {"points": field}, Skipper("error")))
+        views_of = (each if whole.by_pose and type(each) is list else [each] for each in found)
+        points = (np.asarray(each) for listed in views_of for each in listed if each is not None)
+        return any(each.shape[-1:] == (3,) and (each[..., 2] == 2).any() for each in points)
+    except UsageError:
+        return False  # The keypoints are those of a joined set.
 
 
 def _photo(view: View, identity: tuple[Any, ...], record: Record | None, stems: set[str]) -> Photo:

@@ -10,10 +10,11 @@ import numpy as np
 from typing_extensions import Unpack
 
 from ..codecs import npz
+from ..codecs.images import describe
 from ..errors import ConflictError, DecodeError, UsageError, abbreviate, warn
 from ..geometry.declaration import Geometry
 from ..naming.layouts import Place
-from ..storage.local import PathLike
+from ..storage.local import PathLike, read_file
 from ..write.reports import PackReport
 from . import importing
 from .importing import VIEW, Listing, PackOptions
@@ -43,6 +44,11 @@ def import_coco(annotations: PathLike, images: PathLike, dest: PathLike, **optio
             lengths.add(len(record.get("keypoints") or ()) // 3)
     paths = [listing.path(f"image {each}", photo.get("file_name")) for each, photo in photos.items()]
     listing.refuse("if that is wrong, give another folder of images.")
+    if resized := [path for path, photo in zip(paths, photos.values(), strict=True) if _has_other_size(path, photo)]:
+        warn(
+            f"{len(resized):,} images do not have the width and height that {annotations} gives: "
+            f"{abbreviate(resized)}. If they were resized or have an EXIF orientation, their keypoints do not fit them."
+        )
     whole = [key for key in ("id", "category_id") if all(_is_int64(each.get(key)) for each in records.values())]
     joints = max(lengths, default=0)
     poses = [
@@ -69,6 +75,17 @@ def import_coco(annotations: PathLike, images: PathLike, dest: PathLike, **optio
     rest = {key: value for key, value in document.items() if key not in ("images", "annotations")}
     metadata = functools.partial(_metadata, annotations, rest, options.get("replace", False))
     return importing.write(dest, {options.get("split", "train"): poses}, geometry, options, metadata)
+
+
+def _has_other_size(path: str, photo: Record) -> bool:
+    """Sets write 0 or -1 for a size that they do not know."""
+    size = photo.get("width"), photo.get("height")
+    if not all(isinstance(side, (int, float)) and side > 0 for side in size):
+        return False
+    try:
+        return describe(read_file(path))[1][1::-1] != size
+    except DecodeError:
+        return False  # Packing warns of it.
 
 
 def _is_int64(value: Any) -> bool:

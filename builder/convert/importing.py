@@ -155,6 +155,8 @@ def write(
         raise UsageError("Choose one of replace, update and renumber.")
     report, mode = PackReport(), "update" if update else "replace" if replace else "add"
     changes = [Transaction(dest, split, mode=cast(Mode, mode), **given, report=report) for split in splits]
+    if geometry.fields():
+        declaring.warn_of_undeclared_poses(changes[0].folder)
     for change in changes:
         declared = declaring.merged(change.folder, geometry)
         stored = (change.folder.manifest() or Manifest()).metadata

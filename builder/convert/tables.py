@@ -125,6 +125,8 @@ def _typed(where: str, texts: list[str], decimal: str | None, separator: str) ->
         convert = _is_true
     elif numbers and not others and _are_exact(numbers):
         convert = float
+    elif not others and any("." in cell for cell in numbers):
+        warn(f"{where} stays text, since as numbers its cells would not all be written back the same.")
     elif len(numbers) > len(others) and (
         odd := [at for at, n in enumerate(cells) if n in others and not n.isdecimal()]
     ):
@@ -222,5 +224,7 @@ def _npz(path: PathLike, data: bytes, is_files: Callable[[str], bool]) -> Table:
             f"{path} lists {count:,} files, and {abbreviate(large)} has no item for each. Fix or remove it."
         )
     columns = {name: each for name, each in arrays.items() if name not in constants}
+    if count <= 4 and (square := [name for name, each in columns.items() if each.shape == (count, count)]):
+        warn(f"Each row of {path} gets one line of {abbreviate(square)}. If it is one matrix for all, repeat it.")
     rows = [{name: each[at, ...] for name, each in columns.items()} for at in range(count)]
     return Table(list(columns), rows, lambda at: f"row {at}", "npz", constants)

@@ -150,6 +150,8 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
     def _download_and_prepare(self, *arguments: Any, **options: Any) -> None:
         if self.config.is_ordered:
             raise UsageError("shuffle= and even= need streaming=True. A cached Dataset has its own exact shuffle().")
+        if isinstance(self._data, RowTable) and not len(self._data):
+            raise UsageError("The reader has no rows, and `datasets` cannot cache an empty split. Check its query.")
         self._caching = True
         try:
             super()._download_and_prepare(*arguments, **options)

@@ -89,7 +89,10 @@ class Concat(RowTable):
         return [each for part in self.parts for each in part.sets]
 
     def order(self) -> tuple[Any, ...]:
-        return [part.fingerprint for part in self.parts], ()
+        # The parts' rules come along, so that a partition of partitions draws new places.
+        return [part.fingerprint for part in self.parts], tuple(
+            rule for part in self.parts for rule in part.order()[-1]
+        )
 
     def content(self) -> tuple[Any, ...]:
         return tuple(part.content() for part in self.parts)

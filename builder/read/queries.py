@@ -87,6 +87,8 @@ def label_field(table: RowTable) -> str:
 def partition(table: RowTable, fractions: Sequence[float], by: str, seed: int, skipper: Skipper) -> list[Subset]:
     if not len(fractions) or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
         raise UsageError(f"The fractions {list(fractions)} must not be negative, and must add up to 1.")
+    if "frames" in table.fixed and by in ("pose", "pose_id", "key", "frame"):
+        raise UsageError("Clips overlap, so their frames would be on both sides. Partition them with by='sequence'.")
     if by in ("pose", "pose_id") and (ids := table.from_index("pose_id")) is not None:
         numbers, keys = np.arange(len(table)), ids
     elif by == "pose":
@@ -99,6 +101,13 @@ def partition(table: RowTable, fractions: Sequence[float], by: str, seed: int, s
     depth = sum(isinstance(rule, Part) for rule in table.order()[-1])
     places = (shuffling.mix(keys, shuffling.key("partition", seed, depth)) >> np.uint64(11)) / (1 << 53)
     edges = [0.0, *itertools.accumulate(map(float, fractions[:-1])), 1.0]
+    counts = np.diff(np.searchsorted(distinct := np.unique(places), edges))
+    for count, fraction in zip(counts.tolist(), fractions, strict=True):
+        if count < (mean := len(distinct) * fraction) - 4 * math.sqrt(mean * abs(1 - fraction)) - 1:
+            warn(
+                f"The part for {fraction} has only {count} of {len(distinct)} values of {by}. If this set was packed "
+                "from a part of a partition, partition it with another seed= than that had."
+            )
     return [
         Subset(table, numbers[(low <= places) & (places < high)], Part(by, seed, low, high, depth))
         for low, high in itertools.pairwise(edges)

@@ -254,7 +254,7 @@ class StoredRows(RowTable):
         return marks, self.options.rows, self.options.views, ()
 
     def content(self) -> tuple[Any, ...]:
-        return self.opened.identity, self.split, self.options, len(self)
+        return self.opened.identity, self.split, self.options, len(self), repr(self.manifest.geometry)
 
 
 def describe(shard_set: shard_sets.ShardSet, split: str | None, shards: Sequence[Shard]) -> Opened:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ..errors import ConflictError, MissingError, UsageError, abbreviate
+from ..errors import ConflictError, MissingError, UsageError, abbreviate, warn
 from ..geometry.declaration import Geometry, checked
 from ..read import bindings
 from ..read.reader import tables_of
@@ -58,3 +58,13 @@ def merged(folder: SplitFolder, geometry: Geometry) -> Geometry:
         )
     added = [name for name, _ in geometry.described()] + ["flip_pairs"] * (there.flip_pairs is None)
     return dataclasses.replace(there, **{name: getattr(geometry, name) for name in added})
+
+
+def warn_of_undeclared_poses(folder: SplitFolder) -> None:
+    """For a geometry that comes with new poses, and so was not made for those that are there."""
+    manifests = folder.manifests()
+    if (count := sum(each.poses for each in manifests.values())) and not manifests[""].geometry:
+        warn(
+            f"{folder.root} has no geometry, so that of the new poses will also hold for the {count:,} that are there. "
+            "Run `pose-shards check` on it afterwards."
+        )

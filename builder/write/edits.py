@@ -96,8 +96,9 @@ def _by_split(splits: dict[str, list[Shard]], poses: list[int | str]) -> dict[st
     ids: dict[str, set[int]] = {}
     for pose, found in homes.items():
         if len(found) > 1:
+            remedy = "its id" if len({split for split, _ in found}) == 1 else "split= (--split)"
             places = abbreviate([f"{split} as {pose_id}" for split, pose_id in found])
-            raise UsageError(f"Pose {pose} is in {places}. Say which with split= (--split), or by its id.")
+            raise UsageError(f"Pose {pose} is in {places}. Say which with {remedy}.")
         ids.setdefault(found[0][0], set()).add(found[0][1])
     return ids
 

@@ -15,6 +15,7 @@ from ..read import fetching
 from ..read.row_table import Member, RowTable
 from ..shards import indexing
 from ..shards.shard import Shard
+from . import declaring
 from . import poses as edits
 from .poses import NAME, Pose, StoredFiles
 from .transaction import Transaction
@@ -137,6 +138,8 @@ def _declare(change: Transaction, table: RowTable, columns: dict[str, str]) -> N
             )
     if not (there and there.geometry):
         change.declare(geometry=geometry)
+        if geometry:
+            declaring.warn_of_undeclared_poses(change.folder)
         if lacking:
             warn(f"The geometry of the new set does not name {abbreviate(lacking, 20)}, which were left out.")
     kept = (change.folder.manifest() or change.folder.root_manifest() or table.sets[0].manifest).metadata

@@ -46,7 +46,7 @@ class Comparison:
     same: list[int] = field(default_factory=list)
     different: list[int] = field(default_factory=list)
     other_poses: dict[int, str] = field(default_factory=dict)  # Ids that belong to a pose of another name.
-    dropped: set[str] = field(default_factory=set)  # Columns that replacing the different poses would lose.
+    dropped: set[str] = field(default_factory=set)  # Columns and views that replacing the different poses would lose.
 
 
 @dataclass
@@ -93,6 +93,7 @@ def compare_pose(pose: Pose, stored: Pose, named: bool, layout: str, mode: Mode,
             raise
     found.different.append(pose.id)
     found.dropped |= stored.match.cells.keys() - new.match.cells.keys()
+    found.dropped |= {f"view {view}" for view in stored.match.views if view not in new.match.views}
 
 
 def _name_file(pose: Pose) -> str | None:

@@ -204,7 +204,8 @@ class Transaction:
         conflicts: dict[int, ConflictError] = {}
         different = [pose for each in found.values() for pose in each.different]
         if different and self.mode == "add":
-            conflicts = dict.fromkeys(different, self.conflict(different))
+            names = {pose.id: pose.name for job in jobs for pose in job.poses if pose.name}
+            conflicts = dict.fromkeys(different, self.conflict([names.get(pose, pose) for pose in different]))
         for pose, name in (item for each in found.values() for item in each.other_poses.items()):
             conflicts[pose] = self.conflict([pose], name)
         if conflicts and self._dry_run:
@@ -227,10 +228,13 @@ class Transaction:
                 f"The id {ids[0]} was given to the pose named {name!r}, and this is another pose. "
                 "Give it another number, or a free one with renumber=True (--renumber)."
             )
+        named = any(isinstance(pose, str) for pose in ids)
+        listed = abbreviate(sorted(ids, key=str) if named else sorted(ids))
         return ConflictError(
-            f"{self.folder.path} already has pose {abbreviate(sorted(ids))} with other content. To add or replace "
-            "single files, pack with update=True (--update). To replace those poses whole, pass replace=True "
-            "(--replace). If they are other poses, renumber=True (--renumber) gives them free ids."
+            f"{self.folder.path} already has pose {listed} with other content. "
+            "To add or replace single files, pack with update=True (--update). To replace those poses whole, pass "
+            "replace=True (--replace). If they are other poses, "
+            + ("give them other names." if named else "renumber=True (--renumber) gives them free ids.")
         )
 
     def _refuse_half_poses(self, jobs: list[Job], found: dict[str, Comparison]) -> None:
