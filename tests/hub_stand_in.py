@@ -90,7 +90,8 @@ class Hub:
         server = type("Server", (ThreadingHTTPServer,), {"request_queue_size": 128, "handle_error": lambda *_: None})
         running = server(("127.0.0.1", 0), handler)
         threading.Thread(target=running.serve_forever, daemon=True).start()
-        return f"http://127.0.0.1:{running.server_port}"
+        # Clients tell the CDN from the Hub by its host name.
+        return f"http://{'localhost' if on_cdn else '127.0.0.1'}:{running.server_port}"
 
     def fail(self, pattern, action, times=1, after=0):
         self.faults.append(Fault(pattern, action, times, after))

@@ -18,6 +18,7 @@ from checks import COMMAND, assert_same, command, exact, keys, python, read
 # Stops at the nth call that changes the disk. One import serves all steps: each is a forked process.
 STEPPER = """
 import errno, os, signal, sys
+import filelock, numpy.ma, tqdm, yaml
 from pose_shards_builder.cli.main import main
 from pose_shards_builder.write import edits, pack
 

@@ -21,7 +21,7 @@ from test_images import noise, oriented, png_holding, saved, tiff_file
 pytestmark = pytest.mark.builder
 both_ways = pytest.mark.parametrize("streaming", [True, False])
 INTERLEAVE = functools.partial(datasets.interleave_datasets, stopping_strategy="all_exhausted")
-DATASETS_3 = datasets.__version__.startswith("3.")
+BEFORE_5 = datasets.__version__.startswith(("3.", "4."))
 
 
 def load(source="shards", **options):
@@ -84,8 +84,8 @@ def poses():
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_an_operation_keeps_every_value(operation, images, streaming):
     wanted = write("shards", *poses())
-    if (operation, images, streaming, DATASETS_3) == ("batch", "pil", False, True):
-        pytest.skip("datasets 3 leaves any cached batch of PIL images encoded")
+    if (operation, images, streaming, BEFORE_5) == ("batch", "pil", False, True):
+        pytest.skip("datasets 3 and 4 leave any cached batch of PIL images encoded")
     changed = OPERATIONS[operation](load(streaming=streaming, images=images))
     assert_same([list(changed), list(changed)], [wanted, wanted])
 

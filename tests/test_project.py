@@ -48,12 +48,12 @@ def built(form):
         for arguments in (["init"], ["add", "."], ["commit", "--message", "All"]):
             run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments, cwd="copy")
         return "git+" + Path("copy").resolve().as_uri()
-    run(sys.executable, "-m", "build", f"--{form}", "--no-isolation", "--outdir", "dist", "copy")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", "copy")
     shutil.rmtree("copy")
-    return next(Path("dist").iterdir())
+    return next(Path("dist").glob("*.whl"))
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("form", ["wheel of the sdist", "git"])
 def test_an_install_outside_the_checkout_runs_the_demo(form, tmp_path):
     options = "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"
     run(sys.executable, "-m", "pip", "install", *options, "--target", "site", built(form))
