@@ -221,7 +221,7 @@ def test_plain_datasets_reads_the_webdataset_layout_also_after_an_append(expecte
         ps.pack("renders", "shards", 2, "webdataset")
         rows = list(datasets.load_dataset("shards", split="train", streaming=streaming))
         assert [row["__key__"] for row in rows] == keys(renders.rows(poses))
-    assert_same(rows[4]["depth.png"], expected[4]["depth"])
+    assert np.array_equal(rows[4]["depth.png"], expected[4]["depth"])  # Before 10.3, Pillow gives int32.
     assert (np.array_equal(rows[4]["npz"]["K"], expected[4]["npz"]["K"]), rows[4]["shared.label.cls"]) == (True, 1)
     assert len(list(datasets.load_dataset("shards", "per_shard", split="shard_00003", streaming=streaming))) == 3
 

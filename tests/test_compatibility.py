@@ -74,7 +74,6 @@ def test_its_stream_state_resumes():
     assert keys(stream) == keys(rows(range(6)))[5:]
 
 
-@pytest.mark.builder
 def test_its_saved_datasets_load():
     assert_same(list(datasets.load_from_disk(str(OLD / "saved_views"))), rows(range(6)))
     assert_same(list(datasets.load_from_disk(str(OLD / "saved_poses"))), read(OLD / "named", rows="pose"))

@@ -211,6 +211,8 @@ def test_an_integer_too_large_for_a_plain_value_is_refused():
 
 @pytest.mark.parametrize("name", ["saved_views", "saved_poses"])
 def test_a_dataset_that_the_first_release_saved_can_be_mapped(name):
+    if name == "saved_poses" and datasets.__version__.startswith("3."):
+        pytest.skip("datasets 3 cannot read the lists that datasets 5 saved")
     dataset = datasets.load_from_disk(str(ROOT / "tests/data/release_1" / name), keep_in_memory=True)
     assert_same(list(dataset.map(look)), list(dataset))
 

@@ -214,7 +214,7 @@ def test_range_reads_take_a_proxy_as_the_hubs_client_does(hub, shards, expected,
     monkeypatch.setattr(http, "_pool", http._pool.__wrapped__)
     # The CDN plays the proxy. The Hub's own port has no such files, so only a proxied request finds them.
     assert_same(read(f"{hub.url.replace('127.0.0.1', 'localhost')}/files{shards}"), expected)
-    assert {each.proxy_login for each in hub.seen} == {"Basic " + base64.b64encode(b"me:p@ss").decode()}
+    assert {each.proxy_login for each in hub.requests("/files")} == {"Basic " + base64.b64encode(b"me:p@ss").decode()}
 
 
 def test_403_for_a_missing_file_hides_no_set_and_is_never_damage(hub, shards, expected):

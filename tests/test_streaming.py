@@ -6,6 +6,7 @@ import os
 import random
 from pathlib import Path
 
+import datasets
 import pytest
 from datasets.distributed import split_dataset_by_node
 
@@ -144,9 +145,18 @@ def test_a_shuffled_stream_has_the_samplers_order_on_each_rank_and_epoch(shards,
         assert keys(part) == sampled(reader, epoch, rank=rank, world_size=world, even=even)
 
 
-def test_a_shuffled_stream_resumes_exactly_on_other_numbers_of_ranks(shards):
+@pytest.mark.parametrize("worlds", [(2, 2, 2), (2, 3, 1)])
+def test_a_shuffled_stream_resumes_exactly_also_on_other_numbers_of_ranks(shards, worlds):
+    if datasets.__version__.startswith("3.") and len(set(worlds)) > 1:
+        with pytest.raises(ps.UsageError, match="only on as many ranks"):
+            resumed(shards, worlds)
+    else:
+        assert resumed(shards, worlds) == sampled(ps.ShardReader(shards), 1)
+
+
+def resumed(shards, worlds):
     reader, seen, state = ps.ShardReader(shards, columns=[]), [], None
-    for world, steps in ((2, 2), (3, 1), (1, None)):
+    for world, steps in zip(worlds, (2, 1, None), strict=True):
         parts = [
             split_dataset_by_node(ps.load_dataset(reader, streaming=True, shuffle=3), n, world) for n in range(world)
         ]
@@ -157,7 +167,7 @@ def test_a_shuffled_stream_resumes_exactly_on_other_numbers_of_ranks(shards):
             key for step in zip(*(keys(itertools.islice(part, steps)) for part in parts), strict=True) for key in step
         ]
         state = parts[0].state_dict()
-    assert seen == sampled(reader, 1)
+    return seen
 
 
 def test_workers_share_a_shuffled_stream_and_follow_its_epoch(shards):

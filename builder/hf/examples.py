@@ -16,6 +16,25 @@ from ..read.row_table import Row
 from .streams import TableStream
 
 _LANES = 6720  # Each is every 6,720th position of an epoch. Most counts of ranks and of workers divide this.
+_DATASETS_3 = datasets.__version__.startswith("3.")
+
+
+def _keep_decoded(step: Any) -> None:
+    """Correct the features that datasets 3.6 gives the last step of a stream of ours, as that stream is made.
+
+    They are wrong after `filter` and `rename_column`. It then sends decoded rows through Arrow, and after `filter` does
+    not decode them again.
+    """
+    if mask := getattr(step, "mask_column_name", None):
+        step._features = step.features and datasets.Features(
+            {n: each for n, each in step.features.items() if n != mask}
+        )
+    elif (
+        getattr(getattr(function := getattr(step, "function", None), "func", None), "__name__", "")
+        == "_rename_columns_fn"
+    ):
+        names, before = function.keywords["column_mapping"], step.ex_iterable.features  # type: ignore[union-attr]
+        step._features = before and datasets.Features({names.get(name, name): each for name, each in before.items()})
 
 
 class Examples(ExamplesIterable):
@@ -37,7 +56,9 @@ class Examples(ExamplesIterable):
             for frame in ranks.callers()
             if "datasets." in frame.f_globals.get("__name__", "")
         )
-        self._prepare(next((owner for owner in owners if isinstance(owner, datasets.IterableDataset)), None))
+        self._prepare(dataset := next((owner for owner in owners if isinstance(owner, datasets.IterableDataset)), None))
+        if _DATASETS_3 and dataset is not None:
+            _keep_decoded(dataset._ex_iterable)
         self._state_dict = super()._init_state_dict() | {"data": self._stream.fingerprint}
         return self._state_dict
 
@@ -135,6 +156,8 @@ class OrderedExamples(Examples):
         if (state["ranks"], state["lanes"]) != (world, len(self._units)):
             if state["lanes"] not in (_LANES, _LANES / state["ranks"]):
                 raise UsageError("The state of a DataLoader's worker resumes only with as many workers and ranks.")
+            if _DATASETS_3:  # It reads some rows again and skips them, by a count that holds only for the same ranks.
+                raise UsageError("On datasets 3, a stream resumes only on as many ranks. Upgrade, or use ps.Sampler.")
             state.update(start=state["position"], ranks=world, lanes=len(self._units))
         # A worker that outlives its epoch never hears of Lightning's next one.
         this_pass = (
