@@ -144,7 +144,9 @@ def pieces(
     held: list[list[tar.Member]] = [[]]
     samples: set[str] = set()
     current, size, rows, in_order = "", 0, 0, True
-    walk, members = _members(shard, (digest.update(chunk) or chunk for chunk in chunks), iter_archive)  # type: ignore[func-returns-value]
+    if shard.record and shard.record.sha256:
+        chunks = (digest.update(chunk) or chunk for chunk in chunks)  # type: ignore[func-returns-value]
+    walk, members = _members(shard, iter(chunks), iter_archive)
     for member in members:
         if not layouts.is_junk(member.name) and (sample := _sample(member.name)) != current:
             in_order, current = in_order and sample not in samples, sample
