@@ -54,15 +54,16 @@ def whole(shard: Shard, number: int, data: bytes) -> Any:
 
 
 def row(location: Location, fetch: Fetch, value: Callable[[Member, Fetch], Any] = value) -> Row:
-    found = dict(location.row)
-    for name, cell in location.row.items():
+    cells, steps = location
+    found = cells.copy()
+    for name, cell in cells.items():
         if type(cell) is Member:
             found[name] = item = value(cell, fetch)
             if type(item) is list and ("views" in found or name == "frames"):
                 found[name] = SharedList(item)
         elif type(cell) is list:
             found[name] = [value(item, fetch) if type(item) is Member else item for item in cell]
-    for step in location.steps:
+    for step in steps:
         found = step(found)
     return found
 

@@ -27,6 +27,8 @@ from .columns import Column, Columns, chosen, stored_columns
 from .decoding import Skipper
 from .row_table import UNNAMED, Location, Member, Names, Row, RowTable, Subset
 
+_made = tuple.__new__  # A named tuple's own constructor would take a tenth of the time of a raw row.
+
 
 @dataclass(frozen=True)
 class Views:
@@ -213,8 +215,8 @@ class StoredRows(RowTable):
             elif is_label and (label := index.labels()[line]) is not None:
                 row[name] = npy.loads(base64.b64decode(label)) if isinstance(label, str) else label
             else:
-                row[name] = Member(shard, member, column)
-        return Location(row)
+                row[name] = _made(Member, (shard, member, column))
+        return _made(Location, (row, ()))
 
     def shard_of(self, number: int) -> Shard:
         return self.opened.shards[bisect.bisect_right(self._starts, number) - 1]
