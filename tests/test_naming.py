@@ -168,7 +168,7 @@ def test_named_poses_keep_their_ids_on_append(pattern):
     [
         ({}, "It holds nothing"),
         ({"a.png": b"", "b.png": b""}, r"It holds a\.png, b\.png\. Expected pose_N"),
-        ({"train/pose_1/rgb/0.png": b""}, "pose_1 lies in train/"),
+        ({"train/pose_1/rgb/0.png": b""}, "pose_1 is in train/"),
         (
             {"x/000.png": b"", "x/000_depth.png": b"", "x/cameras.npz": b""},
             r"'rgb=\{pose\}/\{view\}\.png'.*'depth=\{pose\}/\{view\}_depth\.png'",

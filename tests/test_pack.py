@@ -97,7 +97,8 @@ def test_a_changed_pose_is_refused_before_anything_is_written_unless_replace(sha
     with pytest.raises(ps.ConflictError, match=r"pose 3 with other content.*replace"):
         ps.pack("other", shards)
     assert renders.contents(shards) == before
-    assert ps.pack("other", shards, replace=True).replaced == 1
+    with pytest.warns(ps.ShardWarning, match="drops their view view_02"):
+        assert ps.pack("other", shards, replace=True).replaced == 1
     assert_same(read(shards), expected[:9] + changed[:2] + expected[12:] + changed[2:])
     assert len(os.listdir(shards / "index")) == 4
 

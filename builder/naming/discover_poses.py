@@ -118,7 +118,7 @@ def find_in_folders(source: str, modalities: Collection[str] | None, findings: F
     for name, files in folders.items():
         if deeper := sorted(filter(layouts.POSE_FOLDER.fullmatch, inner[files])):
             if not numbered:
-                raise NamingError(f"{source} holds no poses itself: {deeper[0]} lies in {name}/. Pack {source}/{name}.")
+                raise NamingError(f"{source} holds no poses itself: {deeper[0]} is in {name}/. Pack {source}/{name}.")
             findings.left_out += [f"{name}/{file}" for file in files]
         elif name not in numbered and any(file.endswith(shards_csv.NAME) for file in files):
             findings.left_out += [f"{name}/{file}" for file in files]  # Shards that an earlier pack wrote here.

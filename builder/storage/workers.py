@@ -38,11 +38,11 @@ class Runner:
 
     def __exit__(self, *_: object) -> None:
         # Nobody may still be writing when the caller clears the staging folder.
-        started = [future for future in self._running if not future.cancel()]
         if self._own and self._executor:
-            self._executor.shutdown()
+            # Cancelling from here would race with the pool's own thread when Ctrl-C has killed the workers.
+            self._executor.shutdown(cancel_futures=True)
         else:
-            futures.wait(started)
+            futures.wait([future for future in self._running if not future.cancel()])
 
     def _start(self, jobs: int) -> None:
         if self._executor or min(jobs, self._workers) < 2:
