@@ -62,10 +62,14 @@ def test_the_viewer_steps_searches_sorts_and_shows_names_as_text(page):
             page.get_by_role("checkbox").first.check()
             expect(page.get_by_text("at most 4.24 pixels off")).to_be_visible()
             expect(page.get_by_text("pose_000002/v1")).to_be_attached()
-            scene = np.asarray(Image.open(io.BytesIO(page.screenshot())).convert("RGB"))[:, :400]
+            for _ in range(60):  # The cameras' images, which are nearly black, are drawn some time after the text.
+                scene = np.asarray(Image.open(io.BytesIO(page.screenshot())).convert("RGB"))[:, :400]
+                if is_drawn := (scene.max(-1) < 60).mean() > 0.003:
+                    break
+                page.wait_for_timeout(500)
         finally:
             server.terminate()
-    assert (scene.max(-1) < 60).mean() > 0.003  # The cameras' images are nearly black.
+    assert is_drawn
     assert {each.hostname for each in requests if each.scheme.startswith("http")} == {"127.0.0.1"}
     assert page.title() != "ran" and not page.locator("img[src=x]").count()
 
