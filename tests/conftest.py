@@ -1,5 +1,6 @@
 import atexit
 import contextlib
+import gc
 import os
 import shutil
 import tempfile
@@ -80,7 +81,11 @@ def own_folders(tmp_path, monkeypatch):
 def hub(monkeypatch):
     HUB.reset()
     monkeypatch.setenv("HF_TOKEN", hub_stand_in.TOKEN)
-    return HUB
+    # Plain `datasets` leaves open Hub files in reference cycles. If one is collected in the middle of a later request,
+    # its finalizer waits for ever for a lock that httpcore holds. So garbage is collected only between tests.
+    gc.disable()
+    yield HUB
+    gc.enable()
 
 
 @pytest.fixture
