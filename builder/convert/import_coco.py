@@ -17,7 +17,7 @@ from ..naming.layouts import Place
 from ..storage.local import PathLike, read_file
 from ..write.reports import PackReport
 from . import importing
-from .importing import VIEW, Listing, PackOptions
+from .importing import VIEW, FileList, PackOptions
 
 Record = dict[str, Any]
 _NUMBERS = {int, float}
@@ -29,7 +29,7 @@ def import_coco(annotations: PathLike, images: PathLike, dest: PathLike, **optio
 
     `images` is the folder that each `file_name` starts from. The options are those of `pack`.
     """
-    listing, document = Listing(annotations, images), importing.read_json(annotations)
+    listing, document = FileList(annotations, images), importing.read_json(annotations)
     if not isinstance(document, dict) or not document.get("images"):
         raise DecodeError(f'{annotations} lists no "images", so it is no COCO annotation file. Results files are not.')
     photos, records, categories = (_by_id(listing, document, key) for key in ("images", "annotations", "categories"))
@@ -92,7 +92,7 @@ def _is_int64(value: Any) -> bool:
     return type(value) is int and abs(value) < 1 << 63
 
 
-def _by_id(listing: Listing, document: Record, key: str) -> dict[Any, Record]:
+def _by_id(listing: FileList, document: Record, key: str) -> dict[Any, Record]:
     found: dict[Any, Record] = {}
     records = document.get(key) or []
     for at, record in enumerate(records if isinstance(records, list) else [None]):

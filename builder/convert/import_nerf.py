@@ -16,10 +16,11 @@ from ..geometry.declaration import Geometry
 from ..naming import layouts, matching
 from ..naming.layouts import Place
 from ..storage.local import PathLike, read_file
-from ..write.poses import encode
+from ..write.encoding import encode
+from ..write.poses import Content
 from ..write.reports import PackReport
 from . import importing
-from .importing import Content, Listing, PackOptions
+from .importing import FileList, PackOptions
 
 _TRANSFORMS = re.compile(r"transforms(?:[_-](\w+))?\.json", re.IGNORECASE | re.ASCII)
 _FILES = {"file_path": "rgb", "depth_file_path": "depth", "depth_path": "depth", "mask_path": "mask"}
@@ -36,7 +37,7 @@ def import_nerf(src: PathLike, dest: PathLike, **options: Unpack[PackOptions]) -
     path = os.path.abspath(os.path.expanduser(src))
     if not os.path.exists(path):
         raise MissingError(f"{src} does not exist.")
-    listing = Listing(src, os.path.dirname(path) if os.path.isfile(path) else path)
+    listing = FileList(src, os.path.dirname(path) if os.path.isfile(path) else path)
     splits: dict[str, dict[str, dict[Place, Content]]] = {}
     columns, scales = set[str](), set[float]()
     for (split, scene), file in _scenes(src, path, options.get("split")).items():
@@ -92,7 +93,7 @@ def _scenes(src: PathLike, path: str, wanted: str | None) -> dict[tuple[str, str
     return {key: scenes[key] for key in sorted(scenes, key=lambda key: key[0] != "train") if wanted in (None, key[0])}
 
 
-def _files(listing: Listing, file: str, document: dict[str, Any]) -> dict[Place, Content]:
+def _files(listing: FileList, file: str, document: dict[str, Any]) -> dict[Place, Content]:
     scene, frames = {key: value for key, value in document.items() if key != "frames"}, document["frames"]
     files: dict[Place, Content] = {Place("scene", None, "json"): functools.partial(encode, "scene.json", scene)}
     folder, label = os.path.dirname(file), os.path.relpath(file, listing.root)

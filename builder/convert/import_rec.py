@@ -17,7 +17,7 @@ from ..format import recordio
 from ..format.recordio import Record
 from ..storage.local import PathLike
 from ..write.pack import Layout
-from ..write.poses import HeldFiles, Pose
+from ..write.poses import ListedFiles, Pose
 from ..write.reports import PackReport
 from ..write.transaction import Transaction
 from .rec_builders import LARGEST_EXACT
@@ -37,9 +37,7 @@ def import_rec(
     progress: bool | None = None,
 ) -> PackReport:
     """`src` is a .rec file or its folder. Each identity of a grouped set becomes a pose, or else each record."""
-    change = Transaction(
-        dest, split, poses_per_shard, layout, "replace" if replace else "add", workers=workers, progress=progress
-    )
+    change = Transaction(dest, split, poses_per_shard, layout, replace, workers=workers, progress=progress)
     path = _rec_file(src)
     try:
         records, grouped = _table(path)
@@ -182,7 +180,7 @@ class _Records:
                         files[f"labels/view_{view:02d}.npy"] = npy.dumps(np.array(record.label, np.float32))
                 if self.grouped:
                     files["label.cls"] = b"%d" % pose_id
-                yield Pose(pose_id, tuple(files), HeldFiles(list(files.values())))
+                yield Pose(pose_id, tuple(files), ListedFiles(list(files.values())))
 
     def _read(self, file: IO[bytes], offset: int, key: int) -> Record:
         file.seek(offset)

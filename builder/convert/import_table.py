@@ -15,11 +15,12 @@ from ..errors import MissingError, UsageError, abbreviate, warn
 from ..geometry.declaration import Geometry
 from ..naming.layouts import RESERVED, Place
 from ..storage.local import PathLike
-from ..write.poses import encode
+from ..write.encoding import encode
+from ..write.poses import Content
 from ..write.reports import PackReport
 from ..write.split_folder import SplitFolder
 from . import importing, tables
-from .importing import VIEW, Content, Listing, PackOptions
+from .importing import VIEW, FileList, PackOptions
 from .tables import Table, folded
 
 Names = str | Sequence[str] | None
@@ -57,7 +58,7 @@ def import_table(
     )
     if not found.rows:
         raise MissingError(f"{table} has no rows.")
-    listing = Listing(table, os.path.dirname(os.path.abspath(os.path.expanduser(table))) if root is None else root)
+    listing = FileList(table, os.path.dirname(os.path.abspath(os.path.expanduser(table))) if root is None else root)
     columns = _file_columns(table, found, files)
     keys = _keys(listing, found, sequence or pose)
     if frame:
@@ -121,7 +122,7 @@ def _file_columns(source: PathLike, table: Table, files: Mapping[str, str] | Non
     return {column: _column(source, table, name) for column, name in files.items()}
 
 
-def _keys(listing: Listing, table: Table, wanted: Names) -> list[Any]:
+def _keys(listing: FileList, table: Table, wanted: Names) -> list[Any]:
     """Each row's cell in a column, or its cells in several with slashes between. With no column, its number."""
     if not wanted:
         return list(range(len(table.rows)))

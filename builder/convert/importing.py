@@ -5,11 +5,11 @@ import os
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, TypedDict
 
 from ..codecs import images
 from ..codecs.registry import codec_for
-from ..errors import DecodeError, MissingError, NamingError, UsageError, counted
+from ..errors import DecodeError, MissingError, NamingError, counted
 from ..format.manifest import Manifest
 from ..geometry.declaration import Geometry
 from ..naming import layouts
@@ -17,14 +17,12 @@ from ..naming.layouts import Place
 from ..storage.local import PathLike, read_file
 from ..write import declaring
 from ..write.pack import Layout
-from ..write.poses import NO_ID, Pose
+from ..write.poses import NO_ID, Content, Pose
 from ..write.reports import PackReport
 from ..write.settings import DEFAULT_POSES_PER_SHARD
-from ..write.staging import Mode
 from ..write.transaction import Transaction
 
 VIEW = "view_00"
-Content = str | Callable[[], bytes]  # A path, or what makes the bytes in the worker that writes them.
 
 
 class PackOptions(TypedDict, total=False):
@@ -59,7 +57,7 @@ def read_json(path: PathLike) -> Any:
         raise DecodeError(f"{path} is not JSON: {error}. If it is cut, download it again.") from None
 
 
-class Listing:
+class FileList:
     """Collects everything that is wrong with a list of files, so that one run shows it all."""
 
     def __init__(self, source: PathLike, root: PathLike) -> None:
@@ -114,19 +112,9 @@ def is_name(text: str) -> bool:
     return plain and not layouts.is_junk(text) and text == posixpath.normpath(text)
 
 
-class _Contents(NamedTuple):
-    contents: tuple[Content, ...]
-
-    def read(self, number: int) -> bytes:
-        return read_file(content) if isinstance(content := self.contents[number], str) else content()
-
-
 def pose(identity: int | str, files: Mapping[Place, Content]) -> Pose:
-    """Each file is where its place says, whatever the rules for matching names would make of it."""
-    match, order = layouts.match_renamed({place: layouts.tree_name(place) for place in files})
-    contents = list(files.values())
-    held = _Contents(tuple(contents[at] for at in order))
-    return Pose(NO_ID, match.names, held, identity) if isinstance(identity, str) else Pose(identity, match.names, held)
+    named = {place: (layouts.tree_name(place), content) for place, content in files.items()}
+    return Pose.of_files(NO_ID, named, identity) if isinstance(identity, str) else Pose.of_files(identity, named)
 
 
 def identities(values: Sequence[Any], options: PackOptions) -> Sequence[int | str]:
@@ -150,11 +138,8 @@ def write(
     if unknown := options.keys() - PackOptions.__annotations__.keys():
         raise TypeError(f"There is no option {min(unknown)!r}.")
     given: dict[str, Any] = {name: value for name, value in options.items() if name != "split"}
-    replace, update = given.pop("replace", False), given.pop("update", False)
-    if replace + update + given.get("renumber", False) > 1:
-        raise UsageError("Choose one of replace, update and renumber.")
-    report, mode = PackReport(), "update" if update else "replace" if replace else "add"
-    changes = [Transaction(dest, split, mode=cast(Mode, mode), **given, report=report) for split in splits]
+    report = PackReport()
+    changes = [Transaction(dest, split, **given, report=report) for split in splits]
     if geometry.fields():
         declaring.warn_of_undeclared_poses(changes[0].folder)
     for change in changes:

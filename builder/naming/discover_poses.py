@@ -75,22 +75,18 @@ class Findings:
             yield from self.walk(entry.path, f"{inside}{name}/", above)
 
     def add_folder(self, folder: str, files: Collection[str], modalities: Collection[str] | None) -> None:
-        folders = {modality(name) for name in files if "/" in name} if modalities is not None else ()
+        folders = {layouts.column_of(name) for name in files if "/" in name} if modalities is not None else ()
         kept = [name for name in files if modalities is None or layouts.column_of(name, folders) in modalities]
         self.excluded += len(files) - len(kept)
         if not files:
             raise MissingError(f"{folder} is empty, so nothing was written. Render that pose again, or remove it.")
         if not kept:
-            asked, there = abbreviate(list(modalities or ())), abbreviate(sorted(set(map(modality, files))))
+            asked, there = abbreviate(list(modalities or ())), abbreviate(sorted(set(map(layouts.column_of, files))))
             raise MissingError(f"{folder} has {there}, and none of the modalities {asked}. Nothing was written.")
         if not self.updating and not any("/" in name for name in kept):
             raise no_modalities(folder, {os.path.basename(folder): kept})
         shared = self.shared(kept)
         self.poses.append(Candidate(shared, folder, shared, os.path.basename(folder)))
-
-
-def modality(name: str) -> str:
-    return layouts.column_of(name)
 
 
 def find_in_folders(source: str, modalities: Collection[str] | None, findings: Findings) -> None:

@@ -1,5 +1,6 @@
 """Giving tars their indexes and manifests where they are stored. No tar changes."""
 
+import functools
 import os
 from dataclasses import replace
 
@@ -90,23 +91,11 @@ def _adopt_split(folder: SplitFolder, splits_of: dict[str, str], runner: Runner,
     kept = [name for name in splits if store.tars(name + "/") or store.read(f"{name}/{manifests.NAME}")]
     faults += [f"The split {name} is missing, and the manifest lists it." for name in splits if name not in kept]
     faults = [] if force else faults
-    jobs = [
-        (
-            ScannedShard(
-                store,
-                prefix,
-                name,
-                None if force else records.get(name),
-                "",
-                folder.shard(listed[name]) if name in listed else None,
-            ),
-            folder.staging,
-            force,
-        )
-        for name in tars
-    ]
+    known_shards = {name: folder.shard(entry) for name, entry in listed.items()}
+    shards = [ScannedShard(store, prefix, n, None if force else records.get(n), "", known_shards.get(n)) for n in tars]
+    index_one = functools.partial(_index_one, folder.staging, force)
     found: dict[str, tuple[Entry, str | None, list[int]]] = {}
-    for (shard, *_), result in runner.run(_index_one, jobs, len(jobs), "Indexing"):
+    for shard, result in runner.run(index_one, shards, len(shards), "Indexing"):
         try:
             entry, layout, ids, remarks = result()
         except DATA_FAULTS as error:
@@ -114,11 +103,8 @@ def _adopt_split(folder: SplitFolder, splits_of: dict[str, str], runner: Runner,
             continue
         known = listed.get(shard.name)
         split = splits_of.get(shard.name) or (known.split if known else None)
-        found[shard.name] = (
-            replace(entry, split=None if split == "train" else split, unknown=known.unknown if known else {}),
-            layout,
-            ids,
-        )
+        entry = replace(entry, split=None if split == "train" else split, unknown=known.unknown if known else {})
+        found[shard.name] = entry, layout, ids
         for remark in remarks:
             warn(remark)
     if faults:
@@ -145,8 +131,7 @@ def _csv_above(folder: SplitFolder) -> dict[str, dict[str, str]]:
     return shard_sets.read_csv(LocalStore(above), "data/") if name == "data" else {}
 
 
-def _index_one(job: tuple[ScannedShard, str, bool]) -> tuple[Entry, str | None, list[int], list[str]]:
-    shard, staging, force = job
+def _index_one(staging: str, force: bool, shard: ScannedShard) -> tuple[Entry, str | None, list[int], list[str]]:
     remarks: list[str] = []
     if shard.record:
         shard.record = replace(shard.record, rows=None)  # The checksum decides. A count can be stale.

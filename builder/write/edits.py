@@ -11,8 +11,7 @@ from ..shards.shard import Shard
 from ..storage.local import PathLike, local_folder
 from ..storage.source import locate
 from . import adopting
-from . import poses as stored
-from .poses import checked_id
+from .poses import checked_id, stored_names, stored_poses
 from .reports import PackReport
 from .transaction import Transaction
 
@@ -38,15 +37,10 @@ def remove(
         raise UsageError("columns is empty. To remove whole poses, leave it out.")
     shard_set = shard_sets.open_set(locate(local_folder(folder)))
     splits = {name: shard_set.split(name).shards for name in ([split] if split else shard_set.filled)}
-    own = all(
-        each.entry and each.pose_range and not each.entry.compressed for shards in splits.values() for each in shards
-    )
-    if not own or any(
-        each.folder != shard_set.splits["train"].folder + shard_sets.folder_of(name)
-        for name, shards in splits.items()
-        for each in shards
-    ):
-        raise UsageError(f"{folder} has tars that cannot be edited in place. Pack it into a new folder first.")
+    for name, shards in splits.items():
+        home = shard_set.splits["train"].folder + shard_sets.folder_of(name)
+        if not all(it.entry and not it.entry.compressed and it.pose_range and it.folder == home for it in shards):
+            raise UsageError(f"{folder} has tars that cannot be edited in place. Pack it into a new folder first.")
     ids: dict[str, set[int] | None] = dict.fromkeys(splits)
     if poses is not None:
         ids = dict(
@@ -76,7 +70,7 @@ def remove(
 
 
 def _columns_of(shard: Shard, ids: set[int]) -> set[str]:
-    return {column for pose in stored.stored_poses(shard, ids).values() for column in pose.match.cells}
+    return {column for pose in stored_poses(shard, ids).values() for column in pose.match.cells}
 
 
 def _by_split(splits: dict[str, list[Shard]], poses: list[int | str]) -> dict[str, set[int]]:
@@ -85,7 +79,7 @@ def _by_split(splits: dict[str, list[Shard]], poses: list[int | str]) -> dict[st
     }
     by_name = any(isinstance(pose, str) for pose in homes)
     for split, shard in ((split, shard) for split, shards in splits.items() for shard in shards):
-        names = stored.stored_names(shard) if by_name else {}
+        names = stored_names(shard) if by_name else {}
         numbered: dict[int | str, int] = {
             pose: pose for pose in homes if isinstance(pose, int) and shard.pose_number(pose) is not None
         }

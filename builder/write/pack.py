@@ -18,11 +18,9 @@ from ..shards import shard_set as shard_sets
 from ..storage.local import LocalStore, PathLike
 from ..storage.source import is_hub_id
 from . import pose_ids, repacking
-from . import poses as edits
-from .poses import NO_ID, LooseFiles, Pose
+from .poses import NO_ID, LooseFiles, Pose, stored_poses
 from .reports import PackReport
 from .split_folder import SplitFolder
-from .staging import Mode
 from .transaction import Transaction
 
 Layout = Literal["tree", "webdataset"]
@@ -58,18 +56,16 @@ def pack(
     For ids that are taken, `update` adds or replaces single files, `replace` replaces whole poses, and `renumber` gives
     the new poses free ids. `revision`, `token` and `storage_options` are for a remote `src`.
     """
-    if replace + update + renumber > 1:
-        raise UsageError("Choose one of replace, update and renumber.")
-    mode: Mode = "update" if update else "replace" if replace else "add"
     folder, report = SplitFolder(dest, split), PackReport()
     modalities = [modalities] if isinstance(modalities, str) else modalities
 
     def transaction(name: str, like: Manifest | None = None) -> Transaction:
         return Transaction(
-            dest, name, poses_per_shard, layout, mode, renumber=renumber, like=like, workers=workers, executor=executor,
-            progress=progress, dry_run=dry_run, report=report,
+            dest, name, poses_per_shard, layout, replace, update=update, renumber=renumber, like=like, workers=workers,
+            executor=executor, progress=progress, dry_run=dry_run, report=report,
         )  # fmt: skip
 
+    change = transaction(split)  # It refuses bad options before the source is searched.
     if isinstance(src, ShardReader) or (pattern is None and _is_shard_set(src)):
         access = {"revision": revision, "token": token, "storage_options": storage_options}
         for name, table in _source_tables(src, folder, modalities, pattern, where, access).items():
@@ -79,7 +75,7 @@ def pack(
         return report
     if where or revision:
         raise UsageError(f"where and revision need shards as the source, and {src} holds loose files. Pack them first.")
-    change, findings = transaction(split), _find(src, folder, modalities, pattern, update)
+    findings = _find(src, folder, modalities, pattern, update)
     report.junk, report.excluded, report.left_out = findings.junk, findings.excluded, findings.left_out
     poses = loose_poses(findings.poses, [pose_ids.pose_number(pose.title) for pose in findings.poses])
     seen = gaps.Survey() if update else survey(findings.poses, folder, layout)
@@ -97,9 +93,9 @@ def pack(
 def loose_poses(candidates: Sequence[Candidate], ids: Sequence[int | None]) -> list[Pose]:
     """Those with no id are known by their titles."""
     poses = [
-        Pose(
-            NO_ID if pose_id is None else pose_id, each.names, LooseFiles(each), each.title if pose_id is None else None
-        )
+        Pose(NO_ID, each.names, LooseFiles(each), each.title)
+        if pose_id is None
+        else Pose(pose_id, each.names, LooseFiles(each))
         for each, pose_id in zip(candidates, ids, strict=True)
     ]
     numbered = [at for at, pose in enumerate(poses) if pose.id != NO_ID]
@@ -110,7 +106,7 @@ def loose_poses(candidates: Sequence[Candidate], ids: Sequence[int | None]) -> l
 def survey(candidates: Sequence[Candidate], folder: SplitFolder, layout: str | None) -> gaps.Survey:
     """Refuses bad names before the destination is even made."""
     manifest = folder.manifest() or Manifest()
-    stored = (pose.match for entry in manifest.shards for pose in edits.stored_poses(folder.shard(entry)).values())
+    stored = (pose.match for entry in manifest.shards for pose in stored_poses(folder.shard(entry)).values())
     return gaps.survey(candidates, layout or manifest.layout or "tree", manifest.schema, stored)
 
 
@@ -124,22 +120,15 @@ def _is_shard_set(src: PathLike) -> bool:
         return False
     if manifest and not inside:
         return True
-    # Renders may lie beside a tar. They are folders with folders of files that are no tars.
-    for entry in os.scandir(path):
-        if (
-            entry.is_dir()
-            and entry.name != inside[:-1]
-            and not entry.name.startswith(".")
-            and not layouts.is_junk(entry.name)
-        ):
-            for place, _, files in os.walk(entry):
-                if place != entry.path and any(
-                    not name.lower().endswith((*tar.SUFFIXES, ".idx", "manifest.json", ".csv"))
-                    and not layouts.is_junk(name)
-                    for name in files
-                ):
-                    return False
-    return True
+    folders = (each for each in os.scandir(path) if each.is_dir() and each.name != inside[:-1])
+    return not any(_holds_renders(each) for each in folders if not each.name.startswith("."))
+
+
+def _holds_renders(folder: os.DirEntry[str]) -> bool:
+    """Whether a folder beside a tar has folders of files that belong to no shard."""
+    of_shards = (*tar.SUFFIXES, ".idx", "manifest.json", ".csv")
+    names = (name for place, _, files in os.walk(folder) if place != folder.path for name in files)
+    return any(not name.lower().endswith(of_shards) and not layouts.is_junk(f"{folder.name}/{name}") for name in names)
 
 
 def _source_tables(
@@ -192,7 +181,7 @@ def _find(
     else:
         templates.find_by_pattern(source, pattern, modalities, findings)
     names = {name for each in {pose.names for pose in findings.poses} for name in each}
-    present = set(pattern or map(discover_poses.modality, names))
+    present = set(pattern or map(layouts.column_of, names))
     if absent := [name for name in modalities or () if name not in present and name.rpartition("_")[0] not in present]:
         raise UsageError(f"No pose in {src} has the modality {abbreviate(absent)}.")
     if not findings.poses:

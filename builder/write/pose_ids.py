@@ -9,8 +9,7 @@ from ..errors import NamingError
 from ..naming import layouts
 from ..naming.discover_poses import constant_prefix, has_digits, number_after
 from ..shards.indexed_shard import IndexedShard
-from . import poses as edits
-from .poses import NO_ID, Pose
+from .poses import NO_ID, Pose, content_of, stored_names, stored_poses
 from .split_folder import SplitFolder
 
 
@@ -44,7 +43,7 @@ class PoseIds:
         for key in self._shards.keys() - shards.keys():
             self._count(*self._shards.pop(key), -1)
         for key in shards.keys() - self._shards.keys():
-            self._shards[key] = shards[key].index.pose_ids.tolist(), edits.stored_names(shards[key])
+            self._shards[key] = shards[key].index.pose_ids.tolist(), stored_names(shards[key])
             self._count(*self._shards[key], 1)
 
     def _count(self, ids: list[int], names: dict[int, str], sign: int) -> None:
@@ -106,9 +105,9 @@ class PoseIds:
         """For a merge: the ids of the poses that the split has already, under whichever id."""
         stored: dict[object, list[int]] = {}
         for shard in self._own:
-            for pose in edits.stored_poses(shard).values():
-                stored.setdefault(hash(edits.content_of(pose)), []).append(pose.id)
-        contents = {at: hash(edits.content_of(poses[at])) for at in positions}
+            for pose in stored_poses(shard).values():
+                stored.setdefault(hash(content_of(pose)), []).append(pose.id)
+        contents = {at: hash(content_of(poses[at])) for at in positions}
         found = {}
         for own_id_only in (True, False):
             for at in (at for at in positions if at not in found):

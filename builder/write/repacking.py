@@ -16,8 +16,7 @@ from ..read.row_table import Member, RowTable
 from ..shards import indexing
 from ..shards.shard import Shard
 from . import declaring
-from . import poses as edits
-from .poses import NAME, Pose, StoredFiles
+from .poses import NAME, Pose, StoredFiles, stored_names, stored_poses
 from .transaction import Transaction
 
 
@@ -67,9 +66,7 @@ class _Copier:
 
     def pose(self, pose_id: int, files: dict[tuple[str, str], Member], wants_name: bool) -> Pose:
         """From the member of each column and view."""
-        stored = {
-            shard: edits.stored_poses(shard, [pose_id])[pose_id] for shard in {each.shard for each in files.values()}
-        }
+        stored = {shard: stored_poses(shard, [pose_id])[pose_id] for shard in {each.shard for each in files.values()}}
         parts: dict[Place, tuple[str, Member]] = {}
         for (column, view), member in files.items():
             match, was = stored[member.shard].match, member.column.stored
@@ -101,7 +98,7 @@ class _Copier:
 
     def _names_in(self, shard: Shard) -> dict[int, str]:
         if shard not in self._names:
-            self._names[shard] = edits.stored_names(shard)
+            self._names[shard] = stored_names(shard)
         return self._names[shard]
 
     def named(self, poses: list[Pose]) -> list[Pose]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import abbreviate, counted
+from ..format import shards_csv
+from .staging import Comparison, Job, Staged
 
 
 @dataclass
@@ -41,3 +43,32 @@ class PackReport:
         if self.preview:
             return "\n\n".join([*self.preview, f"A dry run, so nothing was written. It would end with {text}"])
         return f"{text} Wrote {counted(len(self.shards), 'shard')}."
+
+
+def landed(report: PackReport, shards: list[tuple[Job, Staged]]) -> None:
+    for job, staged in shards:
+        _count(report, job, staged.entry.poses if staged.entry else 0)
+    report.shards += (shards_csv.row_of(staged.entry) for _, staged in shards if staged.entry)
+    report.shards.sort(key=lambda row: row["pose_start"])
+
+
+def preview(report: PackReport, jobs: list[Job], folder: str) -> None:
+    lines = []
+    for job in jobs:
+        ids = sorted(job.deleted or {pose.id for pose in job.poses} - job.ignored)
+        _count(report, job, len(ids))
+        state = "exists" if job.base else "new"
+        lines.append(f"{folder}{job.name}  {counted(len(ids), 'pose')}, {ids[0]} to {ids[-1]}  ({state})")
+    shown = lines if len(lines) <= 20 else [*lines[:18], f"and {len(lines) - 19:,} more, up to", lines[-1]]
+    layout = f", in the layout {jobs[0].layout}:" if jobs else "."
+    report.preview.append("\n".join([f"{counted(len(lines), 'shard')} to write{layout}", *shown]))
+
+
+def _count(report: PackReport, job: Job, poses: int) -> None:
+    """`poses` counts only for a new shard, which was compared with nothing."""
+    found = job.found or Comparison(new=poses)
+    report.added += found.new
+    report.unchanged += len(found.same)
+    report.replaced += len(found.different) * (job.mode == "replace")
+    report.updated += len(found.different) * (job.mode == "update") + len(job.deleted) * bool(job.deleted_columns)
+    report.removed += len(job.deleted) * (not job.deleted_columns)

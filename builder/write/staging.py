@@ -19,12 +19,21 @@ from ..shards import indexing
 from ..shards.indexed_shard import IndexedShard
 from ..shards.indexing import Listing
 from ..storage import local
-from . import poses as edits
-from .poses import NAME, Pose
+from . import pose_files
+from .poses import NAME, Pose, prefetched, stored_poses
 
 Mode = Literal["add", "replace", "update"]  # What happens to a stored pose when another with its id comes.
 _BLOCK_BYTES = 1 << 20
 _PADDING = bytes(tar.BLOCK)
+
+
+@dataclass
+class Comparison:
+    new: int = 0
+    same: list[int] = field(default_factory=list)
+    different: list[int] = field(default_factory=list)
+    other_poses: dict[int, str] = field(default_factory=dict)  # Ids that belong to a pose of another name.
+    dropped: set[str] = field(default_factory=set)  # Columns and views that replacing the different poses would lose.
 
 
 @dataclass(frozen=True)
@@ -38,15 +47,7 @@ class Job:
     ignored: frozenset[int] = frozenset()  # Ids among `poses` that are to stay as they are.
     deleted: frozenset[int] = frozenset()  # Poses that go, or that lose just `deleted_columns`.
     deleted_columns: frozenset[str] = frozenset()
-
-
-@dataclass
-class Comparison:
-    new: int = 0
-    same: list[int] = field(default_factory=list)
-    different: list[int] = field(default_factory=list)
-    other_poses: dict[int, str] = field(default_factory=dict)  # Ids that belong to a pose of another name.
-    dropped: set[str] = field(default_factory=set)  # Columns and views that replacing the different poses would lose.
+    found: Comparison | None = None  # Of the poses with `base`, once they have been compared.
 
 
 @dataclass
@@ -65,10 +66,10 @@ def staged_paths(staging: str, entry: Entry) -> tuple[str, str]:
 
 def compare(job: Job) -> Comparison:
     found = Comparison()
-    stored = edits.stored_poses(job.base) if job.base else {}
+    stored = stored_poses(job.base) if job.base else {}
     for pose_id in job.deleted if job.deleted_columns else ():
-        edits.without(stored[pose_id], job.deleted_columns)  # It raises if nothing would be left.
-    for pose in edits.prefetched(job.poses):
+        pose_files.without(stored[pose_id], job.deleted_columns)  # It raises if nothing would be left.
+    for pose in prefetched(job.poses):
         if job.base and pose.id in stored:
             compare_pose(pose, stored[pose.id], pose.id not in job.base.index.unnamed, job.layout, job.mode, found)
         else:
@@ -78,7 +79,7 @@ def compare(job: Job) -> Comparison:
 
 def compare_pose(pose: Pose, stored: Pose, named: bool, layout: str, mode: Mode, found: Comparison) -> None:
     """Note in `found` whether two poses of one id make the same members. For "replace", damage is a difference."""
-    new = edits.updated(stored, pose) if mode == "update" else edits.with_name_file(pose)
+    new = pose_files.updated(stored, pose) if mode == "update" else pose_files.with_name_file(pose)
     try:
         (ours, mine), (theirs, others) = (layouts.in_layout(each.match, layout) for each in (new, stored))
         pairs = dict.fromkeys(zip(mine, others, strict=False))
@@ -102,7 +103,7 @@ def _name_file(pose: Pose) -> str | None:
 
 
 def stage(job: Job) -> Staged:
-    stored = edits.stored_poses(job.base) if job.base else {}
+    stored = stored_poses(job.base) if job.base else {}
     unnamed = set(job.base.index.unnamed) if job.base else set()
     poses = {pose_id: pose for pose_id, pose in stored.items() if pose_id not in job.deleted or job.deleted_columns}
     poses |= (given := {pose.id: pose for pose in job.poses if pose.id not in job.ignored})
@@ -112,7 +113,7 @@ def stage(job: Job) -> Staged:
     def as_stored(pose: Pose) -> Pose:
         old = stored.get(pose.id)
         if pose.id in job.deleted:
-            return edits.without(pose, job.deleted_columns)
+            return pose_files.without(pose, job.deleted_columns)
         if pose.id not in given:
             return pose
         was_named = old is not None and NAME.column in old.match.cells and pose.id not in unnamed
@@ -120,12 +121,12 @@ def stage(job: Job) -> Staged:
             unnamed.add(pose.id)
         else:
             unnamed.discard(pose.id)
-        return edits.updated(old, pose) if old and job.mode == "update" else edits.with_name_file(pose)
+        return pose_files.updated(old, pose) if old and job.mode == "update" else pose_files.with_name_file(pose)
 
     listing, grouping, rotated = Listing(checked=True), Grouping(False), list[str]()
 
     def members() -> Iterator[tuple[str, bytes, str]]:
-        for pose in map(as_stored, edits.prefetched(poses[pose_id] for pose_id in sorted(poses))):
+        for pose in map(as_stored, prefetched(poses[pose_id] for pose_id in sorted(poses))):
             for member in _members_of(pose, job.layout, len(listing.names), grouping.groups.append):
                 if member[2] in images.FORMATS and not rotated and pose.id not in stored:
                     rotated.extend([member[0]] * images.is_rotated(member[1]))

@@ -16,10 +16,9 @@ from ..geometry.declaration import Geometry, checked
 from ..naming import layouts
 from ..storage import local
 from ..storage.local import PathLike
-from . import declaring, staging
-from . import poses as edits
+from . import conflicts, declaring, encoding, pose_files, staging
 from .pack import Layout
-from .poses import NO_ID, HeldFiles, Pose
+from .poses import NO_ID, ListedFiles, Pose, checked_id, stored_poses
 from .staging import Comparison
 from .transaction import Transaction
 
@@ -56,9 +55,7 @@ class ShardWriter:
         metadata: Any = None,
         geometry: Geometry | None = None,
     ) -> None:
-        self._change = Transaction(
-            dest, split, poses_per_shard, layout, "replace" if replace else "add", workers=1, progress=False
-        )
+        self._change = Transaction(dest, split, poses_per_shard, layout, replace, workers=1, progress=False)
         self._change.declare(metadata=metadata)
         self.report, self._geometry = self._change.report, geometry
         if geometry is not None:
@@ -122,21 +119,21 @@ class ShardWriter:
         named = isinstance(pose_id, str)
         if named and not (str(pose_id).strip() and str(pose_id).isprintable() and not str(pose_id).isdecimal()):
             raise UsageError(f"{pose_id!r} cannot name a pose. Use a text such as 'walk/7', or a number as its id.")
-        number, title = (NO_ID, str(pose_id)) if named else (edits.checked_id(pose_id), layouts.pose_key(int(pose_id)))
+        number, title = (NO_ID, str(pose_id)) if named else (checked_id(pose_id), layouts.pose_key(int(pose_id)))
         for name in files:
             plain = isinstance(name, str) and name.isprintable() and not {"", ".", ".."} & set(name.split("/"))
             if not plain or layouts.is_junk(name):
                 raise UsageError(f"{name!r} cannot name a file of pose {pose_id}. Use names such as rgb/view_00.png.")
         if not any("/" in name for name in files):
             raise UsageError(f"Pose {pose_id} needs a file in a modality's folder, such as rgb/view_00.png.")
-        encoded = [(name, edits.encode(f"{title}/{name}", value)) for name, value in files.items()]
-        names, contents = zip(*encoded, *([] if label is None else [edits.label_file(label)]), strict=True)
-        pose = Pose(number, names, HeldFiles(contents), title if named else None)
+        encoded = [(name, encoding.encode(f"{title}/{name}", value)) for name, value in files.items()]
+        names, contents = zip(*encoded, *([] if label is None else [encoding.label_file(label)]), strict=True)
+        pose = Pose(number, names, ListedFiles(contents), title if named else None)
         try:
             layouts.in_layout(pose.match, self._settings.layout)
         except NamingError as error:
             raise NamingError(f"In pose {pose_id}, {error}.") from None
-        edits.check_name_is_free(pose)
+        pose_files.check_name_is_free(pose)
         return pose
 
     def _identified(self, pose: Pose) -> Pose:
@@ -166,19 +163,22 @@ class ShardWriter:
 
     def _compare(self, pose: Pose, there: Pose, named: bool) -> bool:
         """Whether they are the same. A conflict is raised now, while the caller still has the pose."""
-        found = Comparison()
-        staging.compare_pose(pose, edits.with_name_file(there), named, self._settings.layout, self._change.mode, found)
-        if found.other_poses or (found.different and self._change.mode == "add"):
-            conflict = self._change.conflict([pose.name or pose.id], found.other_poses.get(pose.id))
-            raise ConflictError(f"{conflict} One call of add takes all the views of a pose.")
-        return bool(found.same)
+        found, there = Comparison(), pose_files.with_name_file(there)
+        staging.compare_pose(pose, there, named, self._settings.layout, self._change.mode, found)
+        if found.other_poses:
+            conflict = conflicts.other_pose(pose.name or pose.id, found.other_poses[pose.id])
+        elif found.different and self._change.mode == "add":
+            conflict = conflicts.other_content(self._change.folder.path, [pose.name or pose.id])
+        else:
+            return bool(found.same)
+        raise ConflictError(f"{conflict} One call of add takes all the views of a pose.")
 
     def _is_waiting(self, pose: Pose, there: Pose | None) -> bool:
         return there is not None and self._compare(pose, there, there.name is not None)
 
     def _check_stored(self, pose: Pose, name: str, again: bool = True) -> None:
         try:
-            if (shard := self._entries.get(name)) and (there := edits.stored_poses(shard, [pose.id]).get(pose.id)):
+            if (shard := self._entries.get(name)) and (there := stored_poses(shard, [pose.id]).get(pose.id)):
                 self._compare(pose, there, pose.id not in shard.index.unnamed)
         except (ConflictError, DamagedError, MissingError):
             if not again:
@@ -197,9 +197,9 @@ class ShardWriter:
         start = time.monotonic()
         waiting = [(shard, key, pose) for shard in shards for key, pose in self._waiting[shard].items()]
         self._change.put(pose for _, _, pose in waiting)
-        conflicts = self._change.commit(partial=True)
+        refused = self._change.commit(partial=True)
         for at, (shard, key, pose) in enumerate(waiting):
-            if at not in conflicts:
+            if at not in refused:
                 del self._waiting[shard][key]
             if not self._waiting[shard]:
                 del self._waiting[shard]
@@ -209,9 +209,9 @@ class ShardWriter:
         with contextlib.suppress(ShardError):  # A later pose may bring the missing field, and else `close` raises.
             self._declare()
         self._due = time.monotonic() + max(1, 20 * (time.monotonic() - start))
-        if conflicts:
+        if refused:
             raise ConflictError(
-                f"{next(iter(conflicts.values()))} The other poses were written, and {len(conflicts)} still wait."
+                f"{next(iter(refused.values()))} The other poses were written, and {len(refused)} still wait."
             )
 
     def _declare(self) -> None:
