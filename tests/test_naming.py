@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pose_shards as ps
-from pose_shards_builder.naming import discover_poses, gaps, layouts
+from pose_shards_builder.naming import discover_poses, gaps, grouping, layouts
 
 import renders
 from checks import assert_same, command, keys, python, quietly, read
@@ -462,4 +462,4 @@ def test_an_append_is_refused_where_one_pack_of_all_poses_would_be(lone_first):
     ],
 )
 def test_dots_that_merge_samples_into_one_row_are_noticed(names, doubted):
-    assert ("ends at the first dot" in (layouts.group(names).doubt or "")) == doubted
+    assert ("ends at the first dot" in (grouping.group_members(names).doubt or "")) == doubted

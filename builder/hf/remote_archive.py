@@ -22,6 +22,7 @@ from ..format import tar
 from ..format.index import Index
 from ..format.schema import Schema
 from ..naming import layouts
+from ..naming.grouping import in_pose
 from ..shards.indexing import Indexed, Listing
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import Shard
@@ -211,14 +212,14 @@ def _members(shard: Shard, chunks: Iterator[bytes], iter_archive: IterArchive) -
 def _sample(name: str) -> str:
     """The folder of a member's pose, or the key of its flat sample."""
     path = posixpath.normpath(name).lstrip("/")
-    if (inner := layouts.in_pose(path)) != path:
+    if (inner := in_pose(path)) != path:
         return path[: -len(inner)]
     folder, base = posixpath.split(path)
     return f"{folder}/{base.partition('.')[0]}"
 
 
 def _kind(name: str, by_view: bool) -> str:
-    inner = layouts.in_pose(name)
+    inner = in_pose(name)
     if inner == name:
         return posixpath.basename(name).partition(".")[2]
     return inner if by_view else inner.partition("/")[0] if "/" in inner else inner.partition(".")[2]

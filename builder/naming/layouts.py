@@ -1,12 +1,11 @@
-"""The one place that decides which members make a row, and what members are called in each layout."""
+"""Which files of one pose make each of its rows, and what they are called in each layout."""
 
 import contextlib
 import functools
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -22,8 +21,6 @@ _JUNK = re.compile(
     r"|__macosx|__pycache__|\.ipynb_checkpoints|\.spotlight-v100|\.fseventsd|\.trashes|@eadir)(?:/|$)",
     re.IGNORECASE,
 )
-_PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|citation|changelog)(\.(md|txt|rst|cff))?", re.IGNORECASE)
-_IN_POSE = re.compile(rf"((?:.*?/)??{POSE_FOLDER.pattern})/(.+)", re.IGNORECASE | re.DOTALL)
 
 
 def is_junk(path: str) -> bool:
@@ -112,7 +109,7 @@ def _match(names: tuple[str, ...], placed: Sequence[tuple[str, str | None, bool]
         numbers = cells.setdefault(column, [-1] * len(views))
         for at in range(len(views)) if view is None else [position[view]]:
             if numbers[at] >= 0:
-                raise _twice(names[numbers[at]], names[number], column)
+                raise duplicate_error(names[numbers[at]], names[number], column)
             numbers[at] = number
     shared = frozenset(column for column, _, is_shared in placed if is_shared)
     if mixed := [names[number] for number, place in enumerate(placed) if place[0] in shared and not place[2]]:
@@ -124,7 +121,7 @@ def _match(names: tuple[str, ...], placed: Sequence[tuple[str, str | None, bool]
     )
 
 
-def _twice(first: str, second: str, column: str) -> NamingError:
+def duplicate_error(first: str, second: str, column: str) -> NamingError:
     if first == second:
         return NamingError(f"{first} is there twice, and only one can be meant. Remove the other")
     return NamingError(f"{first} and {second} are both the {column} of one view. Remove or rename one")
@@ -136,7 +133,7 @@ def _place_tree(names: Sequence[str]) -> list[tuple[str, str | None, bool]]:
     for name, (modality, slash, stem) in zip(names, parts, strict=True):
         if slash:
             if stem in stems.setdefault(modality, {}):
-                raise _twice(stems[modality][stem], name, modality)
+                raise duplicate_error(stems[modality][stem], name, modality)
             stems[modality][stem] = name
     views = matching.match({modality: sorted(each, key=matching.natural) for modality, each in stems.items()})
     found = [
@@ -221,112 +218,3 @@ def tree_name(place: Place) -> str:
 def _tree_order(member: tuple[str, object]) -> tuple[str, object]:
     """A modality's files lie together, so that reading one column reads runs."""
     return member[0].partition("/")[0], matching.natural(member[0])
-
-
-class Group(NamedTuple):
-    """A pose, or one sample of a flat tar."""
-
-    id: int
-    match: Match
-    members: list[int]  # For each file of the match, its number in the tar.
-
-
-@dataclass
-class Grouping:
-    flat: bool
-    groups: list[Group] = field(default_factory=list)
-    strays: list[int] = field(default_factory=list)  # Members that are in no row and are not junk.
-    doubt: str | None = None  # That dots in the names have merged many samples into one row.
-
-
-def in_pose(name: str) -> str:
-    """The name of a pose's member, from the pose's folder."""
-    found = _IN_POSE.fullmatch(posixpath.normpath(name).lstrip("/"))
-    return found[3] if found else name
-
-
-def group(names: Sequence[str]) -> Grouping:
-    """Make rows of a tar's members: poses if any lies in a folder pose_N, and otherwise flat samples."""
-    folders: dict[str, tuple[list[int], list[str]]] = {}
-    others = []
-    folder, members = "\0", ([0], [""])
-    for number, name in enumerate(names):
-        if "/." in name or "//" in name or name.startswith((".", "/")):
-            name = posixpath.normpath(name).lstrip("/")
-        if not name.startswith(folder):
-            found = _IN_POSE.fullmatch(name)
-            if is_junk(found[1] if found else name):
-                continue
-            if not found:
-                others.append((number, name))
-                continue
-            folder = found[1] + "/"
-            members = folders.setdefault(folder, ([], []))
-        members[0].append(number)
-        members[1].append(name[len(folder) :])
-    poses: dict[int, tuple[str, Group]] = {}
-    for folder, (numbers, inside) in folders.items():
-        pose_id, files = int(folder[:-1].rpartition("_")[2]), tuple(inside)
-        if junk := _junk_among(files):
-            numbers = [number for at, number in enumerate(numbers) if at not in junk]
-            files = tuple(name for at, name in enumerate(files) if at not in junk)
-        if not files:
-            continue
-        if pose_id in poses:
-            raise NamingError(f"{poses[pose_id][0]} and {folder} are both pose {pose_id}. Give one another number")
-        try:
-            poses[pose_id] = folder, Group(pose_id, match_pose(files), numbers)
-        except matching.UnmatchedError as error:
-            raise NamingError(f"in {folder}, {error}. Rename the files, or pack them with a --pattern") from None
-        except NamingError as error:
-            raise NamingError(f"in {folder}, {error}") from None
-    if not poses:
-        return _flat(others)
-    return Grouping(False, [poses[pose_id][1] for pose_id in sorted(poses)], [number for number, _ in others])
-
-
-@functools.lru_cache(maxsize=256)
-def _junk_among(names: tuple[str, ...]) -> frozenset[int]:
-    return frozenset(at for at, name in enumerate(names) if is_junk(name))
-
-
-def _flat(members: list[tuple[int, str]]) -> Grouping:
-    grouping = Grouping(True)
-    samples: dict[str, dict[str, tuple[int, str]]] = {}
-    for number, name in members:
-        folder, slash, base = name.rpartition("/")
-        stem, _, column = base.partition(".")
-        if not stem or not column or _PAPERWORK.fullmatch(base):
-            grouping.strays.append(number)
-            continue
-        sample, column = samples.setdefault(folder + slash + stem, {}), column.lower()
-        if column == "key":
-            raise NamingError(f"{name} would make a column 'key', which rows already have. Rename it")
-        if column in sample:
-            raise _twice(sample[column][1], name, column)
-        sample[column] = number, name
-    for position, (key, sample) in enumerate(samples.items()):
-        numbers, names = zip(*sample.values(), strict=True)
-        match = Match(
-            names, (key,), {name: (at,) for at, name in enumerate(sample)}, frozenset(), tuple(map(extension, names))
-        )
-        grouping.groups.append(Group(position, match, list(numbers)))
-    grouping.doubt = _merged_by_dots([each.match for each in grouping.groups])
-    return grouping
-
-
-def _merged_by_dots(samples: Sequence[Match]) -> str | None:
-    """Numbered columns are fine where they are a few frames that every sample has, as 0.jpg and 1.jpg are."""
-    series: dict[str, list[str]] = {}
-    uses = Counter(column for sample in samples for column in sample.cells)
-    for column in uses:
-        series.setdefault(re.sub(r"\d+", "0", column), []).append(column)
-    for columns in series.values():
-        if sum(uses[column] == 1 or re.search(r"[1-9]\d{3}", column) is not None for column in columns) >= 3:
-            widest = max(samples, key=lambda sample: len(sample.cells))
-            return (
-                f"A sample's key ends at the first dot of a file's name, so {abbreviate(widest.names, 3)} make the one "
-                f"row {widest.views[0]!r}, and the rows have {len(uses):,} columns. If these are separate samples, "
-                "extract the files and pack them with a --pattern such as 'rgb={pose}.jpg'."
-            )
-    return None

@@ -20,7 +20,8 @@ from ..format.index import Index
 from ..format.manifest import Entry
 from ..format.schema import Schema
 from ..naming import layouts
-from ..naming.layouts import Group, Grouping, Place
+from ..naming.grouping import Group, Grouping, group_members, in_pose
+from ..naming.layouts import Place
 
 checksum = xxhash.xxh3_64_intdigest
 _LARGEST_LABEL = 1 << 20
@@ -75,7 +76,7 @@ class Listing:
 
     def finish(self, identity: str, grouping: Grouping | None = None, unnamed: Collection[int] = ()) -> Indexed:
         """Without a `grouping`, the names decide the rows. `unnamed` are the poses whose name.txt is only data."""
-        grouping = grouping or layouts.group(self.names)
+        grouping = grouping or group_members(self.names)
         groups = grouping.groups
         columns = sorted({column for group in groups for column in group.match.cells})
         views: dict[str, int] = {}
@@ -149,7 +150,7 @@ class Listing:
 def grouping_of(index: Index) -> Grouping:
     """The poses or samples of a tar as its index has them, and the members that are in none."""
     if index.flat:
-        return layouts.group(index.names())
+        return group_members(index.names())
     return Grouping(False, list(poses_of(index, range(len(index.pose_starts) - 1))), strays_of(index))
 
 
@@ -165,7 +166,7 @@ def poses_of(index: Index, numbers: Iterable[int]) -> Iterable[Group]:
         first, end = index.pose_starts[number : number + 2]
         cells = index.cells[first * width : end * width].tolist()
         members = sorted(set(cells) - {-1})
-        files = tuple(layouts.in_pose(names[member]) for member in members)
+        files = tuple(in_pose(names[member]) for member in members)
         if not any("/" in name for name in files):
             yield Group(index.pose_of[first], layouts.match_pose(files), members)  # Each name spells out its place.
             continue

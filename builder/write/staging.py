@@ -14,7 +14,7 @@ from ..errors import DamagedError, MissingError, NamingError
 from ..format import tar
 from ..format.manifest import Entry
 from ..naming import layouts
-from ..naming.layouts import Group, Grouping
+from ..naming.grouping import Group, Grouping
 from ..shards import indexing
 from ..shards.indexed_shard import IndexedShard
 from ..shards.indexing import Listing
