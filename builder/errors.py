@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 
 class ShardError(Exception):
@@ -69,3 +70,8 @@ def counted(count: int, noun: str) -> str:
 def one_of(option: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise UsageError(f"{option} is {value!r}, but must be one of {', '.join(map(repr, choices))}.")
+
+
+def at_least(option: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{option} is {value!r}, but must be a whole number of at least {least}.")

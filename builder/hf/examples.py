@@ -1,5 +1,6 @@
 """Streams as `datasets` iterates them. This file and builder.py hold every private hook of `datasets` that we use."""
 
+import functools
 import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
@@ -25,15 +26,12 @@ def _keep_decoded(step: Any) -> None:
     They are wrong after `filter` and `rename_column`. It then sends decoded rows through Arrow, and after `filter` does
     not decode them again.
     """
+    function = getattr(step, "function", None)
     if mask := getattr(step, "mask_column_name", None):
-        step._features = step.features and datasets.Features(
-            {n: each for n, each in step.features.items() if n != mask}
-        )
-    elif (
-        getattr(getattr(function := getattr(step, "function", None), "func", None), "__name__", "")
-        == "_rename_columns_fn"
-    ):
-        names, before = function.keywords["column_mapping"], step.ex_iterable.features  # type: ignore[union-attr]
+        before = step.features
+        step._features = before and datasets.Features({name: each for name, each in before.items() if name != mask})
+    elif isinstance(function, functools.partial) and getattr(function.func, "__name__", "") == "_rename_columns_fn":
+        names, before = function.keywords["column_mapping"], step.ex_iterable.features
         step._features = before and datasets.Features({names.get(name, name): each for name, each in before.items()})
 
 

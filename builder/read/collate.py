@@ -50,12 +50,9 @@ class _Batch(dict[str, Any]):
         def small(value: Any) -> Any:
             if isinstance(value, dict):
                 return {key: small(item) for key, item in value.items()}
-            is_small = isinstance(value, torch.Tensor) and not value.is_shared() and value.nbytes < 1 << 16
-            return (
-                _SmallTensor(value.numpy())
-                if is_small and value.dtype != torch.bfloat16 and value.is_cpu and not value.requires_grad
-                else value
-            )
+            plain = isinstance(value, torch.Tensor) and value.is_cpu and not (value.requires_grad or value.is_shared())
+            is_small = plain and value.nbytes < 1 << 16 and value.dtype != torch.bfloat16
+            return _SmallTensor(value.numpy()) if is_small else value
 
         return dict, (small(self),)
 

@@ -12,8 +12,9 @@ from ..errors import UsageError, WriteError, warn
 from ..geometry.arrays import PICTURES, Arrays
 from ..geometry.declaration import Geometry
 from ..naming import matching
-from . import bindings, overlays, queries
+from . import bindings, overlays
 from .bindings import View
+from .keys import Keys
 from .row_table import RowTable
 
 Overlay = tuple[Geometry, Arrays]
@@ -48,7 +49,7 @@ def show(
 def _chosen(table: RowTable, poses: Poses) -> list[Sequence[int]]:
     if not len(table):
         raise UsageError("There are no rows to show.")
-    first, keys = table.locate(0, 0, ()).row, queries.Keys(table)
+    first, keys = table.locate(0, 0, ()).row, Keys(table)
     if poses is None and first.get("pose_id") is None:
         return [range(min(len(table), _FLAT_SAMPLES))]
     if poses is None:

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ShardError, ShardWarning, UsageError
+from ..errors import ShardError, ShardWarning, UsageError, at_least
 from ..geometry import crops
 from ..storage import local
 from ..storage import workers as processes
@@ -51,9 +51,8 @@ class Loader:
     ) -> None:
         if not isinstance(reader, ShardReader):
             raise UsageError(f"Loader takes a ShardReader, and this is a {type(reader).__name__}.")
-        for name, value, least in (("batch_size", batch_size, 1), ("workers", workers or 0, 0)):
-            if isinstance(value, bool) or not isinstance(value, (int, np.integer)) or value < least:
-                raise UsageError(f"{name} is {value!r}, but must be a whole number of at least {least}.")
+        at_least("batch_size", batch_size, 1)
+        at_least("workers", workers or 0, 0)
         self.reader, self.batch_size, self.sampler = reader, batch_size, Sampler(reader) if sampler is None else sampler
         self._workers = processes.cores() if workers is None else workers
         self._tensors, self._drop_last = tensors, drop_last

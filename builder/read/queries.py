@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import NamingError, UsageError, abbreviate, warn
+from ..errors import UsageError, abbreviate, at_least, warn
 from ..format import schema as schemas
-from ..shards.indexing import checksum
-from . import fetching, scanning, shuffling
+from . import scanning, shuffling
 from .columns import Columns, as_mapping
 from .combined_rows import Clips
 from .decoding import Skipper
-from .row_table import Member, Row, RowTable, Subset
+from .row_table import Row, RowTable, Subset
 
 
 @dataclass(frozen=True)
@@ -162,20 +161,20 @@ def _matching(field: str, values: list[Any], wanted: Any) -> np.ndarray:
             accepted[kind] = {_like(choice, value, kind) for choice in choices}
         mask[at] = value in accepted[kind]
     if not mask.any():
-        held = {
-            isinstance(value, (str, bytes)) or getattr(value, "dtype", np.dtype(int)).kind in "US"
-            for value in values
-            if value is not None
-        }
-        for choice in choices:
-            if (
-                held
-                and choice is not None
-                and not isinstance(choice, Typed)
-                and isinstance(choice, (str, bytes)) not in held
-            ):
-                raise UsageError(f"{field} holds {'text' if True in held else 'numbers'}, so it is never {choice!r}.")
+        _refuse_other_kind(field, values, choices)
     return mask
+
+
+def _refuse_other_kind(field: str, values: list[Any], choices: list[Any]) -> None:
+    """Asking for text where there are only numbers, or the reverse, is a slip and no empty result."""
+    held = {_is_text(value) for value in values if value is not None}
+    for choice in choices if held else ():
+        if choice is not None and not isinstance(choice, Typed) and _is_text(choice) not in held:
+            raise UsageError(f"{field} holds {'text' if True in held else 'numbers'}, so it is never {choice!r}.")
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, (str, bytes)) or getattr(value, "dtype", np.dtype(int)).kind in "US"
 
 
 def _like(choice: Any, value: Any, kind: Any) -> Any:
@@ -188,42 +187,13 @@ def _like(choice: Any, value: Any, kind: Any) -> Any:
         return choice.encode()
     if isinstance(choice, (list, dict, set)):
         raise UsageError(f"where compares single values, and {choice!r} is none. Use a function.")
-    return (
-        kind.type(choice).item()
-        if isinstance(choice, float) and isinstance(kind, np.dtype) and kind.kind == "f"
-        else choice
-    )
-
-
-def select(table: RowTable, chosen: Any, keys: "Keys") -> Subset:
-    chosen = (
-        chosen.to_pylist() if hasattr(chosen, "to_pylist") else chosen.tolist() if hasattr(chosen, "tolist") else chosen
-    )
-    if not isinstance(chosen, Iterable) or isinstance(chosen, str):
-        raise UsageError(f"select takes a list of keys or of row numbers, or a boolean mask, and this is {chosen!r}.")
-    items = list(chosen)
-    if items and all(isinstance(item, (bool, np.bool_)) for item in items):
-        if len(items) != len(table):
-            raise UsageError(f"The mask has {len(items):,} values, and there are {len(table):,} rows.")
-        return Subset(table, np.flatnonzero(items))
-    if wrong := [item for item in items if isinstance(item, bool) or not isinstance(item, (str, int, np.integer))]:
-        raise UsageError(f"select takes keys, row numbers or a mask of booleans, and {wrong[0]!r} fits none.")
-    try:
-        return Subset(table, [keys.number(item) for item in items])
-    except LookupError as error:
-        raise NoSuchRow(error.args[0]) from None
-
-
-class NoSuchRow(UsageError, KeyError, IndexError):
-    """Also the errors that `reader[...]` raises for the same row."""
-
-    __str__ = UsageError.__str__
+    is_float = isinstance(choice, float) and isinstance(kind, np.dtype) and kind.kind == "f"
+    return kind.type(choice).item() if is_float else choice
 
 
 def clips(table: RowTable, length: int, step: int, stride: int, skipper: Skipper) -> Clips:
     for name, value in (("length", length), ("step", step), ("stride", stride)):
-        if isinstance(value, bool) or not isinstance(value, (int, np.integer)) or value < 1:
-            raise UsageError(f"{name} is {value!r}, but must be a whole number of at least 1.")
+        at_least(name, value, 1)
     if "view" not in table.fixed or "frames" in table.fixed or any(each.computed for each in table.columns.values()):
         raise UsageError("clips are made of view rows as they are stored. Use rows='view', and crop after clips.")
     if "frames" in table.columns:
@@ -245,67 +215,3 @@ def clips(table: RowTable, length: int, step: int, stride: int, skipper: Skipper
     if loose:
         warn(f"{loose:,} rows are in no clip, since their poses are not named like walk/7.")
     return Clips(table, tracks, frames, int(length), int(step), int(stride))
-
-
-class Keys:
-    """Finds rows by number, by key, or by their pose's id or name."""
-
-    def __init__(self, table: RowTable) -> None:
-        self._table, self._rows = table, len(table)
-        self._all: dict[str, list[int]] | None = None
-
-    def number(self, item: Any) -> int:
-        table = self._table
-        if not isinstance(item, str):
-            if not -self._rows <= (at := item.__index__()) < self._rows:
-                raise IndexError(f"Row {at} is out of range: there are {self._rows}.")
-            return int(at % self._rows)
-        pose = re.fullmatch(r"pose_([0-9]{1,18})(/.+)?", item, re.DOTALL)
-        if pose and not any(each.opened.flat for each in table.sets):
-            key = f"pose_{int(pose[1]):06d}{pose[2] or ''}"
-            found = [n for n in table.rows_of_pose(int(pose[1])) if table.locate(n, 0, ()).row["key"] == key]
-        else:
-            found = self._by_key().get(item, [])
-        if len({(table.shard_of(number), table.locate(number, 0, ()).row.get("source")) for number in found}) > 1:
-            shards = [table.shard_of(number).label for number in found]
-            raise NamingError(f"The key {item} is in {abbreviate(shards)}. Ask by row number.")
-        if "instance" in table.fixed and len({table.locate(n, 0, ()).row["instance"] for n in found}) > 1:
-            raise NamingError(f"{item} has several instances. Ask by row number, or use where({{'key': ...}}).")
-        if not found:
-            raise KeyError(f"There is no row {item!r} with rows={'pose' if 'views' in table.fixed else 'view'!r}.")
-        return found[0]
-
-    def _by_key(self) -> dict[str, list[int]]:
-        if self._all is None:
-            keys: dict[str, list[int]] = {}
-            for number in range(len(self._table)) if any(each.opened.flat for each in self._table.sets) else ():
-                keys.setdefault(self._table.locate(number, 0, ()).row["key"], []).append(number)
-            self._all = keys
-        return self._all
-
-    def of_pose(self, pose: int | str) -> Sequence[int]:
-        """The rows of the pose with this id or name."""
-        table = self._table
-        numbers = self._named(pose) if isinstance(pose, str) else table.rows_of_pose(pose.__index__())
-        if not numbers:
-            raise KeyError(f"There is no pose {pose} in these rows.")
-        rows = [table.locate(number, 0, ()).row for number in numbers]
-        if len({(row["pose_id"], row.get("source")) for row in rows}) > 1:
-            raise NamingError(f"Several poses are called {pose}. Choose one with where(), or by its id.")
-        return numbers
-
-    def _named(self, name: str) -> list[int]:
-        """The checksums spare reading the other names."""
-        table, wanted = self._table, name.encode(errors="replace")
-        digest, found = checksum(wanted), []
-        for number in range(len(table)) if "name" in table.queryable and "pose_id" in table.fixed else ():
-            cell = table.locate(number, 0, ("name",)).row["name"]
-            if type(cell := cell[0] if type(cell) is list else cell) is Member:
-                index = cell.shard.index
-                likely = not index.checked or index.checksums[cell.number] == digest
-                found += [number] * (likely and fetching.directly(cell.shard, cell.number) == wanted)
-        if not found:
-            raise KeyError(
-                f"No pose is named {name!r}. Give a name, an id such as 12, or to the command a range such as 12-15."
-            )
-        return found

@@ -23,8 +23,10 @@ from .columns import Columns
 from .combined_rows import Concat, Join
 from .cropped_rows import Crops, Instances
 from .decoding import Skipper
+from .keys import Keys, select
+from .options import ReadOptions, Views
 from .row_table import Row, RowTable
-from .stored_rows import ReadOptions, StoredRows, Views, describe, readable
+from .stored_rows import StoredRows, describe, readable
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -94,8 +96,8 @@ class ShardReader:
         return Skipper(self._mode)
 
     @lazy
-    def _keys(self) -> queries.Keys:
-        return queries.Keys(self.row_table)
+    def _keys(self) -> Keys:
+        return Keys(self.row_table)
 
     def __len__(self) -> int:
         return len(self.row_table)
@@ -229,7 +231,7 @@ class ShardReader:
 
     def select(self, chosen: Iterable[Any]) -> "ShardReader":
         """The rows with these keys or numbers, in that order, or those where a boolean mask is true."""
-        return self.over(queries.select(self.row_table, chosen, self._keys))
+        return self.over(select(self.row_table, chosen, self._keys))
 
     def partition(self, fractions: Sequence[float], by: str = "pose", seed: int = 0) -> list["ShardReader"]:
         """Readers that share no pose, or no value of the field `by`. Appending poses later moves none of these.

@@ -239,9 +239,9 @@ def _rows_of(data: Any) -> tuple[RowTable | None, list[ShardReader]]:
         return data.row_table, [data]
     if torch_data and isinstance(data, torch_data.Subset):
         table, readers = _rows_of(data.dataset)
-        return None if table is None else Subset(
-            table, np.asarray(data.indices, np.int64) % max(len(table), 1)
-        ), readers
+        if table is not None:
+            table = Subset(table, np.asarray(data.indices, np.int64) % max(len(table), 1))
+        return table, readers
     if torch_data and isinstance(data, torch_data.ConcatDataset):
         parts = list(map(_rows_of, data.datasets))
         tables = [table for table, _ in parts if table is not None]

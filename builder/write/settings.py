@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..errors import ConflictError, UsageError, abbreviate, one_of
+from ..errors import ConflictError, UsageError, abbreviate, at_least, one_of
 from ..format.manifest import Entry, Manifest
 from ..naming.layouts import LAYOUTS
 from .split_folder import SplitFolder
@@ -26,10 +26,8 @@ def shard_name(number: int) -> str:
 def check_options(layout: str | None, poses_per_shard: int | None) -> None:
     if layout is not None:
         one_of("layout", layout, LAYOUTS)
-    if poses_per_shard is not None and (
-        isinstance(poses_per_shard, bool) or not hasattr(poses_per_shard, "__index__") or poses_per_shard < 1
-    ):
-        raise UsageError(f"poses_per_shard is {poses_per_shard!r}, but must be a whole number of at least 1.")
+    if poses_per_shard is not None:
+        at_least("poses_per_shard", poses_per_shard, 1)
 
 
 def settings_of(
