@@ -90,7 +90,7 @@ def hub(monkeypatch):
 
 @pytest.fixture
 def expected(tmp_path):
-    """The rows of six poses of three views, which lie in renders/."""
+    """The rows of six poses of three views, which are in renders/."""
     return renders.make(tmp_path / "renders", range(6))
 
 

@@ -154,12 +154,12 @@ def test_ids_that_start_at_one_are_kept():
     ("length", "idx", "message"),
     [
         (5000, bytes, "record 2 (counted from 0, at byte 4,152) is cut"),
-        (4152, bytes, "record 3 should lie at byte 4,152, past the end"),
+        (4152, bytes, "record 3 should start at byte 4,152, past the end"),
         (19800, None, "no record 0, so it is cut"),
         (
             None,
             lambda text: text.replace(b"4152", b"4156"),
-            "record 3 should lie at byte 4,156, where no record starts",
+            "record 3 should start at byte 4,156, where no record starts",
         ),
         (None, lambda text: text.replace(b"4152", b"2264"), "record 2 and record 3 have the same offset"),
         (None, lambda text: text.replace(b"4152", b"4.15E+03"), "line 3"),

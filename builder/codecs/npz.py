@@ -27,8 +27,8 @@ _MOST_LAYOUTS = 256
 class _Entry(NamedTuple):
     key: str
     body: npy.Buffer
-    start: int | None = None  # Where the body lies in the file, if it is stored as it is,
-    checksum_at: int = 0  # and where its CRC lies in the central directory.
+    start: int | None = None  # Where the body is in the file, if it is stored as it is,
+    checksum_at: int = 0  # and where its CRC is in the central directory.
 
 
 def loads(data: bytes) -> dict[str, Any]:
@@ -141,7 +141,7 @@ def _walk(data: bytes) -> list[_Entry]:
 
 
 class _Layout:
-    """Where the arrays lie in a file, and the bytes around them, which another file must have too."""
+    """Where the arrays are in a file, and the bytes around them, which another file must have too."""
 
     def __init__(self, data: bytes, entries: list[_Entry]) -> None:
         self._arrays = []

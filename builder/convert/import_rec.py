@@ -142,7 +142,7 @@ def _read_keys(path: str, table: np.ndarray) -> bool:
             if offset >= os.path.getsize(path)
             else "where no record starts"
         )
-        raise DamagedError(f"{idx}: record {key} should lie at byte {offset:,}, {cause}. Download both files again.")
+        raise DamagedError(f"{idx}: record {key} should start at byte {offset:,}, {cause}. Download both files again.")
     for values, what in ((at, "the same offset"), (keys, "the same key")):
         order = np.argsort(values, kind="stable")
         if len(twice := np.flatnonzero(np.diff(values[order]) == 0)):

@@ -1,4 +1,4 @@
-"""The member index of one tar: where its members lie, and which of them make each row. See docs/format.md."""
+"""The member index of one tar: where its members are, and which of them make each row. See docs/format.md."""
 
 import functools
 import json

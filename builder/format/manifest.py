@@ -44,7 +44,7 @@ class Entry:
     pose_end: int | None
     schema: Schema
     compressed: bool = False
-    stored_at: str | None = None  # Where the tar lies for the moment, while a large change reaches the Hub.
+    stored_at: str | None = None  # Where the tar is stored for the moment, while a large change reaches the Hub.
     split: str | None = None  # For an adopted tar whose folder does not tell its split.
     unknown: dict[str, Any] = field(default_factory=dict)  # Keys that another writer added.
 
@@ -151,7 +151,7 @@ def loads(data: bytes, label: str) -> Manifest | None:
         shards = tuple(_entry(record | {"schema": known[record["schema"]]}) for record in document["shards"])
         for path in (*document["splits"], *(path for entry in shards for path in (entry.name, entry.stored_at or "-"))):
             if not path or path.startswith("/") or ".." in path.split("/"):
-                raise ValueError(f"{path!r} lies outside its folder")
+                raise ValueError(f"{path!r} is outside its folder")
         return Manifest(
             **{key: document[key] for key in ("layout", "poses_per_shard", "pose_prefix", "schema")},
             geometry=document.get("geometry"),

@@ -243,7 +243,7 @@ def flip_order(pairs: tuple[tuple[int, int], ...], joints: int) -> np.ndarray:
 
 
 def _picture(array: np.ndarray, matrix: np.ndarray, size: tuple[int, int], smooth: bool, role: str = "") -> np.ndarray:
-    """What lies outside the source is 0."""
+    """What is outside the source is 0."""
     cv2 = opencv()
     if array.dtype in _WARPED_AS_THEY_ARE and (array.ndim == 2 or array.shape[2] in (3, 4)):
         out = canvas(role, (*size[::-1], *array.shape[2:]), array.dtype) if role and (canvas := CANVAS.get()) else None

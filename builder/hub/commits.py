@@ -40,7 +40,7 @@ def shard_files(local: shard_sets.ShardSet) -> tuple[dict[str, Upload], dict[str
 
 
 def check_folders(files: Iterable[str], planned: Iterable[Commit]) -> None:
-    """The Hub's limit holds after each commit, also while old and new indexes lie side by side."""
+    """The Hub's limit holds after each commit, also while old and new indexes are both there."""
     present = set(files)
     counts = collections.Counter(map(posixpath.dirname, present))
     for commit in planned:

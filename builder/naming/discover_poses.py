@@ -35,7 +35,7 @@ class Findings:
     junk: int = 0
     excluded: int = 0
     left_out: list[str] = field(default_factory=list)
-    skipped_folder: str = ""  # The destination, if it lies among the renders.
+    skipped_folder: str = ""  # The destination, if it is among the renders.
     updating: bool = False  # The files join stored poses, so a pose may have shared files alone.
     _shared: dict[tuple[str, ...], tuple[str, ...]] = field(default_factory=dict)
 

@@ -39,7 +39,7 @@ def in_pose(name: str) -> str:
 
 
 def group_members(names: Sequence[str]) -> Grouping:
-    """Make rows of a tar's members: poses if any lies in a folder pose_N, and otherwise flat samples."""
+    """Make rows of a tar's members: poses if any is in a folder pose_N, and otherwise flat samples."""
     folders: dict[str, tuple[list[int], list[str]]] = {}
     others = []
     folder, members = "\0", ([0], [""])

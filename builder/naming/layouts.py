@@ -216,5 +216,5 @@ def tree_name(place: Place) -> str:
 
 
 def _tree_order(member: tuple[str, object]) -> tuple[str, object]:
-    """A modality's files lie together, so that reading one column reads runs."""
+    """A modality's files are stored together, so that reading one column reads runs."""
     return member[0].partition("/")[0], matching.natural(member[0])

@@ -21,7 +21,7 @@ from .shard import Record, Shard, sha256_of
 
 
 def folder_of(split: str) -> str:
-    """Where a split lies in a set, as a prefix for the names of its files."""
+    """Where a split is stored in a set, as a prefix for the names of its files."""
     return "" if split == "train" else split + "/"
 
 
@@ -92,7 +92,7 @@ def shard_split_names(shards: Sequence[tuple[str, str]]) -> list[str]:
 
 
 def read_manifest(store: Store, folder: str) -> Manifest | None:
-    """The manifest that fits the tars as they lie, also in the middle of a change or after a crash in one."""
+    """The manifest that fits the tars that are there, also in the middle of a change or after a crash in one."""
     pending = _load(store, folder + manifests.PENDING) if store.local else None
     manifest = _load(store, folder + manifests.NAME)
     if pending is None:

@@ -1,4 +1,4 @@
-"""Where a set's files lie: a local folder, or any other place that can give ranges of bytes."""
+"""Where a set's files are stored: a local folder, or any other place that can give ranges of bytes."""
 
 import io
 from abc import ABC, abstractmethod

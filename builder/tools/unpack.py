@@ -101,7 +101,5 @@ def _members_by_shard(table: RowTable) -> dict[Shard, Any]:
 
 def _inside(root: str, folder: str, name: str, shard: Shard) -> str:
     if ".." in name.split("/") or name.startswith("/") or "\0" in name:
-        raise NamingError(
-            f"{shard.label} has the member {name!r}, which would lie outside {root}. It was not unpacked."
-        )
+        raise NamingError(f"{shard.label} has the member {name!r}, which would be outside {root}. It was not unpacked.")
     return os.path.join(root, folder, posixpath.normpath(name))

@@ -30,7 +30,7 @@ def is_split_name(name: str) -> bool:
 
 
 def root_of(path: PathLike) -> str:
-    """The folder of the root split: `path`, or its data/ if the shards lie there."""
+    """The folder of the root split: `path`, or its data/ if the shards are there."""
     folder = local_folder(path)
     for root in (folder, os.path.join(folder, "data")):
         listed = any(os.path.exists(os.path.join(root, name)) for name in (manifests.NAME, manifests.PENDING))
