@@ -74,7 +74,7 @@ class HubStore(Store):
 
 
 class _HubFile(HttpFile):
-    """Asks the Hub once where the file is stored, since the Hub rations those calls, and again when the address expires."""
+    """Asks the Hub for the file's address once, since the Hub rations those calls, and again when it expires."""
 
     def __init__(self, store: HubStore, name: str) -> None:
         super().__init__(store, name, store.url(name), build_hf_headers(token=store.token))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from ..errors import UsageError, abbreviate, counted
+from ..errors import UsageError, abbreviate, at_least, counted
 from ..geometry import conventions, faults, proposals
 from ..geometry.arrays import Arrays
 from ..geometry.cameras import Surface
@@ -117,8 +117,8 @@ def check(
     """
     if not isinstance(tolerance, (int, float, np.number)) or not tolerance >= 0:
         raise UsageError(f"tolerance is {tolerance!r}, but must be a number of pixels, 0 or more.")
-    if sample is not None and (not isinstance(sample, (int, np.integer)) or sample < 1):
-        raise UsageError(f"sample is {sample!r}, but must be a whole number of at least 1.")
+    if sample is not None:
+        at_least("sample", sample, 1)
     tables = tables_of(source, split, revision=revision, token=token, storage_options=storage_options)
     tables = {name: table for name, table in tables.items() if len(table)}
     report, epoch = CheckReport(), source.epoch if isinstance(source, ShardReader) else 0

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import NamingError, UsageError
 from ..naming import layouts
 from ..read import fetching
-from ..read.queries import Keys
+from ..read.keys import Keys
 from ..read.reader import ShardReader, tables_of
 from ..read.row_table import RowTable, Subset
 from ..shards import shard_set as shard_sets
