@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import tempfile
+import threading
 
 import pytest
 from hypothesis import settings
@@ -23,6 +24,7 @@ os.environ |= hub_stand_in.environment(HUB.url, HOME)
 import datasets  # noqa: E402
 
 import pose_shards as ps  # noqa: E402
+from pose_shards_builder.read import fetching  # noqa: E402
 from pose_shards_builder.storage import retry  # noqa: E402
 
 import renders  # noqa: E402
@@ -77,6 +79,15 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
 
+def wait_for_prefetches():
+    """One that a test left behind must not reach the server during the next, which may count requests."""
+    fetching._threads(os.getpid()).shutdown()
+    fetching._threads.cache_clear()
+    while running := [it for it in threading.enumerate() if it.name == "pose-shards transfer" and it.is_alive()]:
+        running[0].join(1)
+        running[0].name = "idle"  # If it has not ended, it waits for a reader that is gone.
+
+
 @pytest.fixture
 def hub(monkeypatch):
     HUB.reset()
@@ -85,6 +96,7 @@ def hub(monkeypatch):
     # its finalizer waits for ever for a lock that httpcore holds. So garbage is collected only between tests.
     gc.disable()
     yield HUB
+    wait_for_prefetches()
     gc.enable()
 
 

@@ -78,7 +78,7 @@ class Transfer:
 
     def _start(self) -> None:
         if self._started.acquire(blocking=False):
-            threading.Thread(target=self._run, daemon=True).start()
+            threading.Thread(target=self._run, name="pose-shards transfer", daemon=True).start()
 
     def _run(self) -> None:
         try:
