@@ -38,6 +38,7 @@ class RowEncoder:
     def __init__(self, table: RowTable, images: str, arrays: str, skipping: bool) -> None:
         self._columns, self._skipping = table.columns, skipping
         self._forms: dict[str, str] = {}
+        self._has_lists = any(column.many for column in table.columns.values())
         self._suspect = {
             name
             for name, column in table.columns.items()
@@ -57,11 +58,12 @@ class RowEncoder:
         self.features = datasets.Features(features)
 
     def encode(self, location: Location, fetch: Fetch) -> Row:
-        _check_size(location)
+        if self._has_lists:
+            _check_size(location)
         # Steps, such as a crop, work on values, so those rows are decoded now and encoded again.
         row = decoding.row(location, fetch) if location.steps else dict(location.row)
+        cell: Callable[[str, Any, Fetch], Any] = self._value if location.steps else self._member
         for name, column in self._columns.items():
-            cell: Callable[[str, Any, Fetch], Any] = self._value if location.steps else self._member
             row[name] = [cell(name, each, fetch) for each in row[name]] if column.many else cell(name, row[name], fetch)
         return row
 

@@ -79,10 +79,16 @@ class PoseMember:
     def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
         if _is_trial(value):
             return None
-        values = list(map(_decoded, value if self.many else [value]))
-        for each in values:
-            self._kinds.note(each)
-        return values if self.many else values[0]
+        return list(map(self._decoded, value)) if self.many else self._decoded(value)
+
+    def _decoded(self, value: Any) -> Any:
+        if _is_stored(value):
+            try:
+                value = registry.codec_for(value["path"].rpartition(".")[2].lower()).decode(value["bytes"])
+            except ShardError as error:
+                raise undecodable(value["path"], error) from None
+        self._kinds.note(value)
+        return value
 
     def cast_storage(self, storage: pa.Array) -> pa.Array:
         """A TypeError tells `datasets` that the column now holds something else, for which it finds a type itself."""
@@ -110,15 +116,6 @@ def _is_trial(value: Any) -> bool:
         return False
     _trials.last = None if getattr(_trials, "last", None) is value else value
     return _trials.last is value
-
-
-def _decoded(value: Any) -> Any:
-    if not _is_stored(value):
-        return value
-    try:
-        return registry.codec_for(value["path"].rpartition(".")[2].lower()).decode(value["bytes"])
-    except ShardError as error:
-        raise undecodable(value["path"], error) from None
 
 
 with warnings.catch_warnings():

@@ -31,11 +31,11 @@ class Kinds:
     def note(self, value: Any) -> None:
         """An npz of numbers that is built like the last one has nothing new."""
         try:
-            form = [(key, type(item), item.dtype.str, item.shape) for key, item in value.items()]
+            form = [(key, type(item), item.dtype, item.shape) for key, item in value.items()]
         except AttributeError:
             form = []
         if not form or form != self._last:
-            self._last = form if all(each[2][1] in "biuf" for each in form) else None
+            self._last = form if all(each[2].kind in "biuf" for each in form) else None
             self._note(value, (), None)
 
     def _note(self, value: Any, path: Path, entered: set[tuple[int, Path]] | None) -> None:

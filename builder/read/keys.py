@@ -1,5 +1,6 @@
 """Finding rows by number, by key, or by their pose's id or name."""
 
+import operator
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,11 +18,14 @@ class Keys:
         self._all: dict[str, list[int]] | None = None
 
     def number(self, item: Any) -> int:
+        if isinstance(item, str):
+            return self._of_key(item)
+        if not -self._rows <= (at := operator.index(item)) < self._rows:
+            raise IndexError(f"Row {at} is out of range: there are {self._rows}.")
+        return at % self._rows
+
+    def _of_key(self, item: str) -> int:
         table = self._table
-        if not isinstance(item, str):
-            if not -self._rows <= (at := item.__index__()) < self._rows:
-                raise IndexError(f"Row {at} is out of range: there are {self._rows}.")
-            return int(at % self._rows)
         pose = re.fullmatch(r"pose_([0-9]{1,18})(/.+)?", item, re.DOTALL)
         if pose and not any(each.opened.flat for each in table.sets):
             key = f"pose_{int(pose[1]):06d}{pose[2] or ''}"

@@ -25,7 +25,7 @@ from ..format.index import Index
 from ..format.manifest import Entry
 from ..format.schema import Schema
 from ..storage.cache import Cache, Entries, unnamed_copy
-from ..storage.local import LocalFile, open_file_limit
+from ..storage.local import LocalFile, open_file_limit, pread
 from ..storage.store import File, Store
 from .indexing import checksum
 
@@ -239,7 +239,7 @@ class Shard(ABC):
                 return self.fetched(member, self.raw().read(index.offsets[member], index.sizes[member]))
             file = self.local()
         try:
-            data = file.read(index.offsets[member], index.sizes[member])
+            data = pread(file.descriptor, index.sizes[member], index.offsets[member])
         except OSError as error:
             raise self.damaged(f"{index.names()[member]} cannot be read ({error.strerror})") from None
         if not index.checked:

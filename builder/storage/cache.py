@@ -122,11 +122,11 @@ class Entries:
     def get(self, key: str) -> memoryview | None:
         path = self._path(key)
         try:
-            with open(path, "rb", buffering=0) as file:
-                data = memoryview(file.readall())
+            file = LocalFile.open(path)
+            data = memoryview(file.read(0, file.size))
         except OSError:
             return None
-        return data[:-8] if _seal(path, data[:-8]) == data[-8:] else None
+        return body if _seal(path, body := data[:-8]) == data[-8:] else None
 
     def put(self, key: str, *parts: Any) -> bool:
         """Tells whether the entry was written. Processes that race here write the same bytes."""

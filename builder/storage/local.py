@@ -37,6 +37,10 @@ class LocalFile(File):
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
 
+    @classmethod
+    def open(cls, path: PathLike) -> "LocalFile":
+        return cls(os.open(path, os.O_RDONLY | _BINARY))
+
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         close(self.descriptor)
 
@@ -102,7 +106,7 @@ class LocalStore(Store):
 
     def open(self, name: str) -> LocalFile:
         try:
-            return LocalFile(os.open(self.label(name), os.O_RDONLY | _BINARY))
+            return LocalFile.open(self.label(name))
         except FileNotFoundError:
             raise self.missing(name) from None
         except OSError as error:
