@@ -84,9 +84,9 @@ def test_a_refused_pickle_does_not_hide_the_other_arrays_of_an_npz():
         found = codec.decode(data)
     assert np.load(io.BytesIO(found.pop("odd")), allow_pickle=True).item() == Fraction(1, 2)
     assert_same(found, {"v": np.eye(2), "d": {"a": 1}})
-    assert_same([codec.pick(data, path) for path in ("v", "d.a", "none")], [np.eye(2), 1, None])
+    assert_same([codec.open(data)(path) for path in ("v", "d.a", "none")], [np.eye(2), 1, None])
     assert {(("v",), "float64", (2, 2)), (("odd",), "bytes", ())} <= set(codec.describe(data))
-    for refused in (lambda: codec.pick(data, "odd"), lambda: codec.decode(renders.npz(odd=[Fraction(1, 2)]))):
+    for refused in (lambda: codec.open(data)("odd"), lambda: codec.decode(renders.npz(odd=[Fraction(1, 2)]))):
         with pytest.raises(ps.DecodeError, match="names fractions"):
             refused()
 

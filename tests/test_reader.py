@@ -1,4 +1,5 @@
 import io
+import json
 import multiprocessing
 import os
 import pickle
@@ -72,6 +73,24 @@ def test_columns_choose_rename_and_reach_inside(shards, expected, route):
     for columns in (["rbg"], {"k": "npz.k"}, {"key": "rgb"}):
         with pytest.raises(ps.UsageError):
             read(shards, route, columns=columns)
+
+
+@pytest.mark.parametrize("route", ["reader", "stream", "table"])
+def test_columns_inside_one_file_decode_it_once_a_row(route):
+    with ps.ShardWriter("shards") as writer:
+        for pose in range(3):
+            writer.add(pose, {"meta/front.json": {"a": pose, "b": [pose]}})
+    calls = []
+    options = {"decoders": {"json": lambda data: calls.append(data) or json.loads(data)}}
+    options["columns"] = None if route == "table" else {"a": "meta.a", "b": "meta.b"}
+    if route == "stream":
+        rows = ps.load_dataset("shards", split="train", streaming=True, **options)
+    else:
+        rows = ps.ShardReader("shards", **options)
+    calls.clear()
+    found = rows.table(["meta.a", "meta.b"]).to_pylist() if route == "table" else list(rows)
+    assert [list(row.values())[3:] for row in found] == [[0, [0]], [1, [1]], [2, [2]]]
+    assert len(calls) == 3
 
 
 def test_other_columns_are_not_read(shards):

@@ -1,6 +1,6 @@
 """What the schema says of a file: the path, dtype and shape of each value in it."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from . import npy, npz
 Path = tuple[str | None, ...]  # The keys that lead to a value. None stands for the items of a list.
 Field = tuple[Path, str, tuple[int, ...]]
 Fields = tuple[Field, ...]
+Picker = Callable[[str], Any]  # Gives the value at a dotted path inside one file, or None.
 
 PICKLE, UNREADABLE = "pickle", "unreadable"
 MOST_FIELDS = 1000  # Keys that differ in every sample must not grow the manifest without end.
@@ -87,15 +88,20 @@ def pick(value: Any, path: str) -> Any:
     return pick(value[key], path[len(key) + 1 :]) if key else None
 
 
-def pick_npz(data: bytes, path: str) -> Any:
-    """Decodes one key alone, so a pickle that is refused raises only for those who ask for it."""
-    if not path:
-        return npz.loads(data)
-    if (found := npz.load_key(data, path)) is not None:
-        return found
-    files = npz.bodies(data)
-    key = first_key(files, path)
-    return pick(npz.value_of(files[key]), path[len(key) + 1 :]) if key else None
+def open_npz(data: bytes) -> Picker:
+    """Decodes each key alone, so a pickle that is refused raises only for those who ask for it."""
+    layout = npz.layout_of(data)
+    files: dict[str, npy.Buffer] = {}
+
+    def at(path: str) -> Any:
+        if layout and (found := layout.value(data, path)) is not None:
+            return found
+        if not files:
+            files.update(npz.bodies(data))
+        key = first_key(files, path)
+        return pick(npz.value_of(files[key]), path[len(key) + 1 :]) if key else None
+
+    return at
 
 
 def first_key(keys: Container[str], path: str) -> str:

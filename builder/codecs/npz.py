@@ -32,8 +32,7 @@ class _Entry(NamedTuple):
 
 
 def loads(data: bytes) -> dict[str, Any]:
-    layout = _layouts.get(len(data))
-    if layout is not None and layout.fits(data):
+    if layout := layout_of(data):
         return layout.values(data)
     values, refusals = decoded(bodies(data))
     for key, error in refusals.items():
@@ -58,14 +57,8 @@ def value_of(body: npy.Buffer) -> Any:
     return npy.loads(body) if body[:6] == npy.MAGIC else bytes(body)
 
 
-def load_key(data: bytes, key: str) -> Any:
-    """One array of a file whose layout is known, without making the others. Otherwise None."""
-    layout = _layouts.get(len(data))
-    return layout.value(data, key) if layout is not None and layout.fits(data) else None
-
-
-def layout_of(data: bytes) -> object | None:
-    """A token that is the same for whole files with the same keys, dtypes and shapes, if it is cheap to tell."""
+def layout_of(data: bytes) -> "_Layout | None":
+    """One object for all whole files with the same keys, dtypes and shapes, if it is cheap to tell."""
     layout = _layouts.get(len(data))
     return layout if layout is not None and layout.fits(data) else None
 

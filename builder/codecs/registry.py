@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ..errors import DecodeError, LimitError, MissingError, ShardError, UsageError, one_of
 from . import encoders, exr, fields, images, npy, npz, pickles
-from .fields import Fields
+from .fields import Fields, Picker
 
 Decoders = Mapping[str, str | Callable[[bytes], Any]]  # By extension: a codec's name, or a function of the bytes.
 Feature = Literal["image", "member", "string", "int64", "binary"]
@@ -25,7 +25,7 @@ class Codec:
     encoder: Callable[[Any], bytes] = _bytes_only
     feature: Feature = "member"  # In `datasets`. A "member" keeps the file's bytes, and decodes them on access.
     describer: Callable[[bytes], Fields] | None = None  # Faster than decoding, where headers are enough.
-    picker: Callable[[bytes, str], Any] | None = None  # Decodes only what a path leads to.
+    opener: Callable[[bytes], Picker] | None = None  # Decodes only what a path leads to.
     holds_text: bool = False  # A `str` is the file's content, and not its path.
 
     def encode(self, name: str, value: Any) -> bytes:
@@ -44,9 +44,9 @@ class Codec:
         except (DecodeError, LimitError, MissingError):
             return (((), fields.UNREADABLE, ()),)
 
-    def pick(self, data: bytes, path: str) -> Any:
-        """The value at a dotted path inside a file, or None."""
-        return self.picker(data, path) if self.picker else fields.pick(self.decode(data), path)
+    def open(self, data: bytes) -> Picker:
+        """For reading several paths inside one file, which is parsed once."""
+        return self.opener(data) if self.opener else functools.partial(fields.pick, self.decode(data))
 
 
 def _from_text(parse: Callable[[str], Any], what: str, encoding: str, data: bytes) -> Any:
@@ -82,7 +82,7 @@ _BY_EXTENSION: dict[str, Codec] = {
         for extension, kind in images.FORMATS.items()
     },
     "exr": Codec("exr", exr.decode, encoders.to_exr, describer=_exr_fields),
-    "npz": Codec("npz", npz.loads, encoders.to_npz, describer=fields.of_npz, picker=fields.pick_npz),
+    "npz": Codec("npz", npz.loads, encoders.to_npz, describer=fields.of_npz, opener=fields.open_npz),
     "npy": Codec("npy", npy.loads, encoders.to_npy, describer=fields.of_npy, holds_text=True),
     "json": _text("json", json.loads, "JSON in UTF-8", encoders.to_json, "member"),
     "txt": _text("txt", str, "UTF-8 text", encoders.to_txt, "string"),

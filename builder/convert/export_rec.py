@@ -100,7 +100,7 @@ class _Files(NamedTuple):
 
     def rows(self, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
         def as_bytes(location: Location, fetch: Fetch) -> dict[str, Any]:
-            return decoding.row(location, fetch, lambda member, _: fetch(member.shard, member.number))
+            return decoding.row(location, fetch, lambda member, *_: fetch(member.shard, member.number))
 
         for _, row in Skipper("error").good(fetching.in_order(self.table, numbers, 0, self.columns), as_bytes):
             if row[self.columns[0]] is None:

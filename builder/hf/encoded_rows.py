@@ -10,11 +10,11 @@ import numpy as np
 from .. import limits
 from ..codecs import images, registry
 from ..codecs.fields import UNREADABLE
-from ..errors import DamagedError, DecodeError, LimitError, MissingError, UsageError, abbreviate
+from ..errors import LimitError, UsageError, abbreviate
 from ..format import arrow_types
 from ..read import decoding
 from ..read.columns import Column
-from ..read.decoding import Fetch
+from ..read.decoding import Fetch, OpenFiles
 from ..read.row_table import Location, Member, Row, RowTable
 from ..shards.shard import DATA_FAULTS
 from . import pil_images
@@ -62,12 +62,16 @@ class RowEncoder:
             _check_size(location)
         # Steps, such as a crop, work on values, so those rows are decoded now and encoded again.
         row = decoding.row(location, fetch) if location.steps else dict(location.row)
-        cell: Callable[[str, Any, Fetch], Any] = self._value if location.steps else self._member
+        cell: Callable[..., Any] = self._value if location.steps else self._member
+        files: OpenFiles = {}
         for name, column in self._columns.items():
-            row[name] = [cell(name, each, fetch) for each in row[name]] if column.many else cell(name, row[name], fetch)
+            if column.many:
+                row[name] = [cell(name, each, fetch, files) for each in row[name]]
+            else:
+                row[name] = cell(name, row[name], fetch, files)
         return row
 
-    def _value(self, name: str, value: Any, _: Fetch) -> Any:
+    def _value(self, name: str, value: Any, *_: object) -> Any:
         form = self._forms[name]
         if value is None or form == "member":
             return stored(value)
@@ -77,26 +81,23 @@ class RowEncoder:
             raise UsageError(f"{name} holds {value}, which Arrow's 64 bits cannot. Load its whole file instead.")
         return _native(value, self._columns[name].many)
 
-    def _member(self, name: str, member: Member | None, fetch: Fetch) -> Any:
+    def _member(self, name: str, member: Member | None, fetch: Fetch, files: OpenFiles) -> Any:
         if member is None:
             return None
         form, (shard, number, column) = self._forms[name], member
         if form == "bytes":
             return fetch(shard, number)
         if form == "value" or column.inside or column.has_own_decoders:
-            return self._value(name, decoding.value(member, fetch), fetch)
+            return self._value(name, decoding.value(member, fetch, files))
         data, codec = fetch(shard, number), decoding.codec_of(member)
         # `datasets` decodes later, where a row can no longer be left out, and where Pillow does not name the member.
         if name in self._suspect or (self._skipping and shard.entry is None):
-            decoding.decoded(member, codec, data)
+            decoding.parsed(member, codec.decode, data)
         path = f"{shard.folder}{shard.name}: {shard.index.names()[number]}"
-        try:
-            if form == "image":
-                return _image(pil_images.from_file(data), path)
-            if self._skipping and codec.feature == "image":
-                images.check(data)
-        except (DecodeError, DamagedError, LimitError, MissingError) as error:
-            raise shard.undecodable(number, error) from None
+        if form == "image":
+            return _image(decoding.parsed(member, pil_images.from_file, data), path)
+        if self._skipping and codec.feature == "image":
+            decoding.parsed(member, images.check, data)
         return {"bytes": data, "path": path}
 
 

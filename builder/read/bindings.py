@@ -18,7 +18,7 @@ from ..geometry.declaration import Geometry, checked
 from . import decoding, fetching
 from .columns import Column, resolve
 from .combined_rows import Concat, Join
-from .decoding import Fetch, Skipper
+from .decoding import Fetch, OpenFiles, Skipper
 from .row_table import Location, Member, Row, RowTable, Subset
 
 Place = tuple[str, str]  # A queryable column, and a path inside it.
@@ -231,8 +231,9 @@ def read_views(
     photos = {name for bound in found.bounds() for name in bound.columns(("image",))}
     photos = {name for name in photos if name in wanted and not table.queryable[name].computed}
 
-    def value(member: Member, fetch: Fetch) -> Any:
-        return decoding.value(member if member.column.decode else member._replace(column=member.column.at("")), fetch)
+    def value(member: Member, fetch: Fetch, files: OpenFiles) -> Any:
+        decoded = member if member.column.decode else member._replace(column=member.column.at(""))
+        return decoding.value(decoded, fetch, files)
 
     def make(location: Location, fetch: Fetch) -> Row:
         cells = {name: read_by(location.row[name], read_image) for name in photos} if read_image else {}

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..codecs import registry
+from ..codecs.fields import Picker
 from ..codecs.registry import Codec
 from ..errors import DamagedError, DecodeError, LimitError, MissingError, ShardError, warn
 from ..shards.scanned_shard import ScannedShard
@@ -17,6 +18,7 @@ from .columns import Column
 from .row_table import Location, Member, Row
 
 Fetch = Callable[[Shard, int], bytes]  # From a member's number to its checked bytes.
+OpenFiles = dict[tuple[Shard, int, str], Picker]  # Those of one row. Several columns may reach into the same file.
 T = TypeVar("T")
 
 
@@ -30,19 +32,24 @@ def codec_of(member: Member) -> Codec:
     return member.column.codecs.get(extension) or registry.codec_for(extension)
 
 
-def value(member: Member, fetch: Fetch) -> Any:
+def value(member: Member, fetch: Fetch, files: OpenFiles) -> Any:
     shard, number, column = member
     if not column.decode:
         return fetch(shard, number)
     codec, cache = codec_of(member), shard.store.cache
-    if cache and cache.cache.pixels and codec.name in ("image", "exr") and not column.inside:
+    if column.inside:
+        if (key := (shard, number, codec.name)) not in files:
+            files[key] = parsed(member, codec.open, fetch(shard, number))
+        return parsed(member, files[key], column.inside)
+    if cache and cache.cache.pixels and codec.name in ("image", "exr"):
         return _cached_pixels(member, codec, fetch, cache)
-    return decoded(member, codec, fetch(shard, number))
+    return parsed(member, codec.decode, fetch(shard, number))
 
 
-def decoded(member: Member, codec: Codec, data: bytes) -> Any:
+def parsed(member: Member, parse: Callable[[T], Any], data: T) -> Any:
+    """An error of `parse` names the member."""
     try:
-        return codec.pick(data, member.column.inside) if member.column.inside else codec.decode(data)
+        return parse(data)
     except (DecodeError, LimitError, MissingError, DamagedError) as error:
         raise member.shard.undecodable(member.number, error) from error.__cause__
 
@@ -50,19 +57,20 @@ def decoded(member: Member, codec: Codec, data: bytes) -> Any:
 def whole(shard: Shard, number: int, data: bytes) -> Any:
     """A member that is in no table, decoded by its extension."""
     member = Member(shard, number, Column("", "", False, True, {}, ()))
-    return decoded(member, codec_of(member), data)
+    return parsed(member, codec_of(member).decode, data)
 
 
-def row(location: Location, fetch: Fetch, value: Callable[[Member, Fetch], Any] = value) -> Row:
+def row(location: Location, fetch: Fetch, value: Callable[[Member, Fetch, OpenFiles], Any] = value) -> Row:
     cells, steps = location
     found = cells.copy()
+    files: OpenFiles = {}
     for name, cell in cells.items():
         if type(cell) is Member:
-            found[name] = item = value(cell, fetch)
+            found[name] = item = value(cell, fetch, files)
             if type(item) is list and ("views" in found or name == "frames"):
                 found[name] = SharedList(item)
         elif type(cell) is list:
-            found[name] = [value(item, fetch) if type(item) is Member else item for item in cell]
+            found[name] = [value(item, fetch, files) if type(item) is Member else item for item in cell]
     for step in steps:
         found = step(found)
     return found
@@ -82,7 +90,7 @@ def _cached_pixels(member: Member, codec: Codec, fetch: Fetch, cache: SetCache) 
     if (entry := cache.get(key)) is not None:
         dtype, shape, size = _pixels_header(bytes(entry[1 : 1 + entry[0]]))
         return np.ndarray(shape, dtype, lz4.decompress(entry[1 + entry[0] :], size))
-    pixels = decoded(member, codec, fetch(member.shard, member.number))
+    pixels = parsed(member, codec.decode, fetch(member.shard, member.number))
     if isinstance(pixels, np.ndarray) and 0 < pixels.nbytes < 1 << 30 and not cache.is_full:
         header = json.dumps([pixels.dtype.str, pixels.shape, pixels.nbytes]).encode()
         cache.put(key, bytes([len(header)]) + header, lz4.compress(np.ascontiguousarray(pixels).data))

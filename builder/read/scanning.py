@@ -1,5 +1,6 @@
 """A few fields of every row, read without the rest of the row."""
 
+import functools
 import itertools
 import json
 import re
@@ -16,7 +17,7 @@ from ..errors import UsageError
 from ..storage.cache import SetCache
 from . import decoding, fetching
 from .columns import Column, resolve
-from .decoding import Fetch, Skipper
+from .decoding import Fetch, OpenFiles, Skipper
 from .row_table import Location, Member, Row, RowTable
 
 _FRAME_NAME = re.compile(r"(.+)/([0-9]{1,18})", re.DOTALL)
@@ -71,23 +72,24 @@ class _Picker:
         self._columns: dict[tuple[Column, str], Column] = {}
 
     def __call__(self, location: Location, fetch: Fetch) -> Row:
-        cells = location.row
+        cells, value = location.row, self._value
         if location.steps:
-            cells = decoding.row(location, fetch, lambda member, _: self._value(member, "", fetch))
+            cells = decoding.row(location, fetch, functools.partial(value, ""))
+        files: OpenFiles = {}
         row = {name: cells[name] for name in self._fixed}
         for name, column, path, part in self.fields:
             cell = cells[column]
             many = type(cell) is list and (not location.steps or type(location.row.get(column)) is list)
-            found = [self._value(each, path, fetch) for each in cell] if many else self._value(cell, path, fetch)
+            found = [value(path, each, fetch, files) for each in cell] if many else value(path, cell, fetch, files)
             row[name] = _part_of_name(found, part) if part else found
         return row
 
-    def _value(self, cell: Any, path: str, fetch: Fetch) -> Any:
+    def _value(self, path: str, cell: Any, fetch: Fetch, files: OpenFiles) -> Any:
         if type(cell) is not Member:
             return inside.pick(cell, path)
         shard, number, whole = cell
         column = self._columns.get((whole, path)) or self._columns.setdefault((whole, path), whole.at(path))
-        return decoding.value(Member(shard, number, column), fetch)
+        return decoding.value(Member(shard, number, column), fetch, files)
 
 
 def _part_of_name(name: Any, part: int) -> Any:
