@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 import pose_shards as ps
-from pose_shards_builder.write.poses import encode
+from pose_shards_builder.write.encoding import encode
 
 from . import reference
 from .reference import POSES, POSES_PER_SHARD, ROWS

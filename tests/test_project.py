@@ -79,6 +79,15 @@ def test_imports_point_one_way():
     assert upward == []
 
 
+def test_the_benchmarks_and_the_fuzzer_import_only_what_exists():
+    """No test runs them, so a move inside the package would break them unseen."""
+    files = [*ROOT.glob("benchmarks/*.py"), ROOT / "tests/fuzz/fuzz.py"]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    ours = [node for node in nodes if isinstance(node, ast.ImportFrom) and str(node.module).startswith("pose_shards")]
+    assert ours
+    run(sys.executable, "-c", "\n".join(map(ast.unparse, ours)))
+
+
 def requirements():
     (config := configparser.ConfigParser()).read(ROOT / "setup.cfg")
     lines = [

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..codecs import npy, npz
-from ..errors import DecodeError, MissingError, ShardError, UsageError, abbreviate, one_of, warn
+from ..errors import DecodeError, MissingError, ShardError, UsageError, abbreviate, counted, one_of, warn
 from ..storage.local import PathLike
 from .importing import read_text
 
@@ -89,8 +89,8 @@ def _csv(path: PathLike, is_files: Callable[[str], bool], decimal: str | None) -
     for number, cells in lines:
         if len(cells) < named or "".join(cells[len(names) :]).strip():
             raise DecodeError(
-                f"{path}, line {number} has {len(cells)} cells, and the header has {len(names)}. Give it one for each "
-                f"column, and put a cell with {separator!r} in quotes."
+                f"{path}, line {number} has {counted(len(cells), 'cell')}, and the header has {len(names)}. Give it "
+                f"one for each column, and put a cell with {separator!r} in quotes."
             )
     columns = {}
     for at, name in enumerate(names):
