@@ -93,6 +93,15 @@ def test_columns_inside_one_file_decode_it_once_a_row(route):
     assert len(calls) == 3
 
 
+@pytest.mark.parametrize("file", ["meta/front.json", "meta/front.npy", "meta/front.npz"])
+def test_columns_that_overlap_share_no_value(file):
+    with ps.ShardWriter("shards") as writer:
+        writer.add(0, {file: {"camera": {"size": [4, 3]}}})
+    row = ps.ShardReader("shards", columns={"a": "meta.camera.size", "b": "meta.camera.size", "c": "meta.camera"})[0]
+    row["a"][0], row["b"][1] = 0, 0
+    assert (row["a"], row["b"], row["c"]) == ([0, 3], [4, 0], {"size": [4, 3]})
+
+
 def test_other_columns_are_not_read(shards):
     renders.flip(
         shards / "shard_00000.tar",

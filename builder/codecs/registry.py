@@ -45,8 +45,17 @@ class Codec:
             return (((), fields.UNREADABLE, ()),)
 
     def open(self, data: bytes) -> Picker:
-        """For reading several paths inside one file, which is parsed once."""
-        return self.opener(data) if self.opener else functools.partial(fields.pick, self.decode(data))
+        """For reading several paths inside one file. It is parsed again only where two would share a value."""
+        if self.opener:
+            return self.opener(data)
+        whole, taken = self.decode(data), list[str]()
+
+        def at(path: str) -> Any:
+            overlaps = any(f"{path}.".startswith(other) or other.startswith(f"{path}.") for other in taken)
+            taken.append(f"{path}.")
+            return fields.pick(self.decode(data) if overlaps else whole, path)
+
+        return at
 
 
 def _from_text(parse: Callable[[str], Any], what: str, encoding: str, data: bytes) -> Any:
