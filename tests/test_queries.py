@@ -63,6 +63,17 @@ def test_where_takes_values_choices_and_functions_and_reads_no_image(animals):
     ]
 
 
+def test_where_and_select_take_the_arrays_of_other_libraries(animals):
+    import torch
+
+    column = pa.chunked_array([[1], [3]])
+    for wanted in (column, column.combine_chunks(), list(column), column.to_pandas(), torch.tensor([1, 3])):
+        assert ids(animals.where({"pose_id": wanted})) == [1, 3]
+        assert keys(animals.select(wanted)) == ["pose_000000/right", "pose_000001/right"]
+    assert ids(animals.where({"pose_id": column[1]})) == ids(animals.where({"pose_id": torch.tensor(3)})) == [3]
+    assert ids(animals.where({"key": animals.table()["key"][2:5]})) == [1, 2]
+
+
 def test_where_on_what_the_index_has_reads_no_tar(animals):
     for number in range(4):
         os.unlink(f"animals/shard_{number:05d}.tar")
@@ -77,6 +88,9 @@ def test_where_on_what_the_index_has_reads_no_tar(animals):
         (lambda reader: reader.where({"species": "dog"}), r"no field 'species'.*npz\.species"),
         (lambda reader: reader.where({"label": "1"}), "holds numbers"),
         (lambda reader: reader.where({"npz.seen": True}), "several values"),
+        (lambda reader: reader.where({"label": lambda label: label > 0}), "give a function of the row"),
+        (lambda reader: reader.where({"label": {"above": 0}}), "give a function of the row"),
+        (lambda reader: reader.partition(0.8), "a fraction for each part"),
         (lambda reader: reader.with_label([1, 5]), "one label"),
         (lambda reader: reader.select([True]), "mask has 1 values"),
         (lambda reader: reader.select(["pose_000099/left"]), "no row"),

@@ -77,17 +77,22 @@ class Keys:
         return found
 
 
+def as_python(value: Any) -> Any:
+    """An array or a scalar of Arrow, numpy, pandas or torch as a list or a plain value."""
+    convert = getattr(value, "to_pylist", None) or getattr(value, "as_py", None) or getattr(value, "tolist", None)
+    return convert() if convert else value
+
+
 def select(table: RowTable, chosen: Any, keys: Keys) -> Subset:
-    if as_list := getattr(chosen, "to_pylist", None) or getattr(chosen, "tolist", None):
-        chosen = as_list()
+    chosen = as_python(chosen)
     if not isinstance(chosen, Iterable) or isinstance(chosen, str):
         raise UsageError(f"select takes a list of keys or of row numbers, or a boolean mask, and this is {chosen!r}.")
-    items = list(chosen)
-    if items and all(isinstance(item, (bool, np.bool_)) for item in items):
+    items = list(map(as_python, chosen))
+    if items and all(isinstance(item, bool) for item in items):
         if len(items) != len(table):
             raise UsageError(f"The mask has {len(items):,} values, and there are {len(table):,} rows.")
         return Subset(table, np.flatnonzero(items))
-    if wrong := [item for item in items if isinstance(item, bool) or not isinstance(item, (str, int, np.integer))]:
+    if wrong := [item for item in items if isinstance(item, bool) or not isinstance(item, (str, int))]:
         raise UsageError(f"select takes keys, row numbers or a mask of booleans, and {wrong[0]!r} fits none.")
     try:
         return Subset(table, [keys.number(item) for item in items])

@@ -15,6 +15,7 @@ from . import scanning, shuffling
 from .columns import Columns, as_mapping
 from .combined_rows import Clips
 from .decoding import Skipper
+from .keys import as_python
 from .row_table import Row, RowTable, Subset
 
 
@@ -84,6 +85,8 @@ def label_field(table: RowTable) -> str:
 
 
 def partition(table: RowTable, fractions: Sequence[float], by: str, seed: int, skipper: Skipper) -> list[Subset]:
+    if np.ndim(fractions) != 1:
+        raise UsageError(f"partition takes a fraction for each part, such as [0.8, 0.2], not {fractions!r}.")
     if not len(fractions) or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
         raise UsageError(f"The fractions {list(fractions)} must not be negative, and must add up to 1.")
     if "frames" in table.fixed and by in ("pose", "pose_id", "key", "frame"):
@@ -141,13 +144,14 @@ def where(
 
 
 def _matching(field: str, values: list[Any], wanted: Any) -> np.ndarray:
-    several = (
-        isinstance(wanted, Iterable) and not isinstance(wanted, (str, bytes)) and getattr(wanted, "ndim", None) != 0
-    )
-    choices = [
-        each.item() if isinstance(each, (np.generic, np.ndarray)) else each
-        for each in (wanted if several else [wanted])
-    ]
+    wanted = as_python(wanted)
+    several = isinstance(wanted, Iterable) and not isinstance(wanted, (str, bytes, Mapping))
+    choices = list(map(as_python, wanted)) if several else [wanted]
+    if wrong := [each for each in choices if callable(each) or isinstance(each, (list, tuple, set, Mapping))]:
+        raise UsageError(
+            f"where compares {field} with single values, and {wrong[0]!r} is none. For other tests, give a function of "
+            "the row: where(lambda row: ..., columns=[...])."
+        )
     accepted: dict[Any, set[Any]] = {}
     mask = np.zeros(len(values), bool)
     for at, value in enumerate(values):
@@ -185,8 +189,6 @@ def _like(choice: Any, value: Any, kind: Any) -> Any:
             choice = int(text) if text.lstrip("+-").isdecimal() else float(text)
     if isinstance(choice, str) and isinstance(value, bytes):
         return choice.encode()
-    if isinstance(choice, (list, dict, set)):
-        raise UsageError(f"where compares single values, and {choice!r} is none. Use a function.")
     is_float = isinstance(choice, float) and isinstance(kind, np.dtype) and kind.kind == "f"
     return kind.type(choice).item() if is_float else choice
 
