@@ -192,6 +192,24 @@ def test_what_the_data_cannot_decide_is_not_proposed():
     assert all(word in " ".join(report.undecided) for word in ("npz.R", "pixel_center", "depth_kind"))
 
 
+@pytest.mark.parametrize("apart", [True, False])
+def test_of_two_copies_of_a_camera_the_one_with_the_other_roles_is_proposed(apart):
+    def copy_K(pose, at, files):
+        K = files["npz.npz"]["K"]
+        (files if apart else files["npz.npz"]).update({"meta.json": {"K": K.tolist()}} if apart else {"intrinsics": K})
+
+    truth = rigs.geometry(flip_pairs=None)
+    rigs.write("shards", truth, declared=False, count=1, change=copy_K)
+    report = ps.check("shards")
+    if apart:
+        assert (report.ok, report.suggestion) == (True, truth)
+        assert "meta.K fits too" in str(report)
+    else:
+        assert (report.suggestion.K, report.suggestion.R) == (None, None)
+        assert "npz.K or npz.intrinsics fits" in str(report)
+    assert "A crop does not move" in str(report)
+
+
 def test_nothing_to_check_is_no_pass():
     with ps.ShardWriter("shards") as writer:
         writer.add(0, {"rgb/v.png": np.zeros((8, 8, 3), "u1"), "npz/v.npz": {"R": np.eye(3), "t": np.ones(3)}})

@@ -88,10 +88,13 @@ def propose(poses: Sequence[Sequence[Fields]], tolerance: float) -> tuple[Geomet
             if tried.closest and tried.fitting and tried.fitting[0].distortion == geometry.distortion:
                 fitting.append(geometry)
     fullest = [each for each in fitting if len(each.fields()) == max(len(other.fields()) for other in fitting)]
-    if fullest:  # Where several fields would do, none is taken.
-        rig = {role: field for role, field in fullest[0].fields().items() if role in _CAMERA}
-        agreed = {role: field for role, field in rig.items() if all(getattr(each, role) == field for each in fullest)}
-        rig = rig if agreed == rig else {role: agreed[role] for role in ("K", "keypoints2d") if role in agreed}
+    tied = False
+    if fullest:  # Of copies, the one in the file with the other roles is taken. Where that leaves several, none is.
+        rigs = [{role: field for role, field in each.fields().items() if role in _CAMERA} for each in fullest]
+        rig, *rivals = [each for each in rigs if _files(each) == min(map(_files, rigs))]
+        if tied := bool(rivals):
+            agreed = [role for role in ("K", "keypoints2d") if all(each[role] == rig[role] for each in rivals)]
+            rig = {role: rig[role] for role in agreed}
     elif nearest:  # The check will fail, and say by how much.
         return min(nearest, key=lambda pair: pair[0])[1], []
     else:
@@ -106,12 +109,25 @@ def propose(poses: Sequence[Sequence[Fields]], tolerance: float) -> tuple[Geomet
         named = next((name for name in ("xyxy", "xywh") if name in only["bbox"].lower()), None)
         if name := conventions.box_format(boxed, arrays_of(boxed, poses)) or named:
             geometry = replace(geometry, bbox=only["bbox"], bbox_format=name)
+    return geometry, list(_left_out(geometry, found, fitting, tied))
+
+
+def _files(rig: Mapping[str, str]) -> int:
+    return len({field.partition(".")[0] for field in rig.values()})
+
+
+def _left_out(geometry: Geometry, found: Mapping[str, list[str]], fitting: list[Geometry], tied: bool) -> Iterator[str]:
     used = set(geometry.fields().values())
-    return geometry, [
-        f"{role}: it may be {abbreviate(spare)}, but the data does not show that, or its convention"
-        for role, fields in found.items()
-        if not getattr(geometry, role) and (spare := [field for field in fields if field not in used])
-    ]
+    for role, fields in found.items():
+        spare = [field for field in fields if field not in used]
+        good = [field for field in spare if any(getattr(each, role) == field for each in fitting if role in _CAMERA)]
+        taken = getattr(geometry, role) or (role == "extrinsics" and geometry.R)
+        if good and taken:
+            yield f"{role}: {abbreviate(good)} fits too, and has no role since {taken} has it"
+        elif good and tied:
+            yield f"{role}: {' or '.join(good)} fits, but so do several choices of fields, and none is taken"
+        elif spare and not taken:
+            yield f"{role}: it may be {abbreviate(spare)}, but the data does not show that, or its convention"
 
 
 def _without(fields: Mapping[str, str], *roles: str) -> dict[str, str]:

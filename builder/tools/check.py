@@ -128,6 +128,11 @@ def check(
     if geometry is None and (propose or not bindings.bindings(first).bounds()):
         report.proposed, (geometry, report.undecided) = True, proposal(first, tolerance, epoch)
         report.advice = ["The roles are proposed from names and shapes, which cannot tell the skeleton."]
+        if report.undecided:
+            report.advice.append(
+                "A crop does not move the fields that are undecided below. To give one a role, save the geometry as a "
+                "file, add it there, and pass that with --geometry."
+            )
     elif geometry is not None:
         declaring.check_fields(list(tables.values()), geometry, shapes=False)
     errors, total = [], sum(map(len, tables.values()))
