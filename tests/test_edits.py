@@ -145,6 +145,20 @@ def test_diff_reads_no_tar_also_between_two_hub_revisions(shards, hub):
     assert json.loads(command("diff", "old", shards, "--json").out)["changed"] == {"4": ["seg"]}
 
 
+def test_diff_names_the_split(shards):
+    shutil.copytree(shards, "old")
+    renders.make("held", [0, 30])
+    ps.pack("held", shards, split="validation"), ps.remove(shards, [1])
+    assert ps.diff("old", shards).splits == {"train": ps.Diff(removed=[1]), "validation": ps.Diff(added=[0, 30])}
+    assert command("diff", "old", shards).out == "train: 1 pose removed: 1\nvalidation: 2 poses added: 0, 30\n"
+    assert json.loads(command("diff", "old", shards, "--json").out)["splits"]["validation"]["added"] == [0, 30]
+
+
+def test_remove_says_when_it_took_a_number_for_a_name(shards):
+    with pytest.raises(ps.UsageError, match="no pose named '1'"):
+        ps.remove(shards, ["1"])
+
+
 def test_metadata_survives_append_repack_reindex_and_publish(hub):
     metadata = {"source": "run 4", "seeds": [2**70, 0.1, None]}
     with ps.ShardWriter("shards", metadata=metadata) as writer:

@@ -86,7 +86,7 @@ def diff(args: Namespace) -> None:
     from ..tools.diff import diff
 
     found = diff(args.old, args.new, split=args.split, token=args.token)
-    print(json.dumps(vars(found), indent=1) if args.json else found)
+    print(json.dumps(found, default=vars, indent=1) if args.json else found)
 
 
 def index(args: Namespace) -> None:

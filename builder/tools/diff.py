@@ -14,16 +14,22 @@ from ..storage.source import Source, is_hub_id, locate
 
 @dataclass(frozen=True)
 class Diff:
-    """Pose ids, or for tars without poses, keys. `changed` has the columns that differ."""
+    """Pose ids, or for tars without poses, keys. `changed` has the columns that differ.
+
+    `splits` has the same for each split that differs, since two splits may use one id.
+    """
 
     added: list[Any] = field(default_factory=list)
     removed: list[Any] = field(default_factory=list)
     changed: dict[Any, list[str]] = field(default_factory=dict)
+    splits: dict[str, "Diff"] = field(default_factory=dict, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.added or self.removed or self.changed)
 
     def __str__(self) -> str:
+        if self.splits.keys() - {"train"}:
+            return "\n".join(f"{name}: {line}" for name, each in self.splits.items() for line in str(each).splitlines())
         lines = [
             f"{counted(len(ids), 'pose')} {what}: {abbreviate(ids, 20)}"
             for what, ids in (("added", self.added), ("removed", self.removed))
@@ -55,34 +61,38 @@ def diff(
     """
     sets = []
     for source, revision in zip((old, new), revisions, strict=True):
-        if (
-            isinstance(source, str)
-            and is_hub_id(source.partition("@")[0])
-            and "@" in source
-            and not os.path.lexists(source)
-        ):
-            source, _, revision = source.partition("@")
+        repo, at, named = source.partition("@") if isinstance(source, str) else ("", "", "")
+        if at and is_hub_id(repo) and not os.path.lexists(repo + at + named):
+            source, revision = repo, named
         sets.append(shard_sets.open_set(locate(source, revision, token, storage_options)))
     names = dict.fromkeys(name for each in sets for name in each.filled)
     if split and split not in names:
         raise UsageError(f"Neither set has the split {split!r}. They have {abbreviate(list(names))}.")
-    added, removed, changed = set[Any](), set[Any](), dict[Any, set[str]]()
-    for name in [split] if split else names:
-        shards = [each.splits[name].shards if name in each.splits else [] for each in sets]
-        if bare := [shard for each in shards for shard in each if not shard.entry]:
-            raise UsageError(f"{bare[0].label} has no index to compare by. Run `pose-shards index` on its folder.")
-        common = {shard.version for shard in shards[0]} & {shard.version for shard in shards[1]}
-        before, after = (_poses([shard for shard in each if shard.version not in common]) for each in shards)
-        added |= after.keys() - before.keys()
-        removed |= before.keys() - after.keys()
-        for pose in before.keys() & after.keys():
-            if columns := {
-                each for each in {*before[pose], *after[pose]} if before[pose].get(each) != after[pose].get(each)
-            }:
-                changed.setdefault(pose, set()).update(columns)
+    found = {
+        name: _of_split(*(each.splits[name].shards if name in each.splits else [] for each in sets))
+        for name in ([split] if split else names)
+    }
+    changed: dict[Any, list[str]] = {}
+    for pose, columns in (item for each in found.values() for item in each.changed.items()):
+        changed[pose] = sorted({*changed.get(pose, ()), *columns})
+    added, removed = ({pose for each in found.values() for pose in vars(each)[kind]} for kind in ("added", "removed"))
     if len({type(pose) for pose in (*added, *removed)}) > 1:
         raise UsageError("One set holds poses and the other flat samples, so they cannot be compared.")
-    return Diff(sorted(added), sorted(removed), {pose: sorted(changed[pose]) for pose in sorted(changed)})
+    differing = {name: each for name, each in found.items() if each}
+    return Diff(sorted(added), sorted(removed), dict(sorted(changed.items())), differing)
+
+
+def _of_split(old: list[Shard], new: list[Shard]) -> Diff:
+    if bare := [shard for shard in (*old, *new) if not shard.entry]:
+        raise UsageError(f"{bare[0].label} has no index to compare by. Run `pose-shards index` on its folder.")
+    common = {shard.version for shard in old} & {shard.version for shard in new}
+    before, after = (_poses([shard for shard in each if shard.version not in common]) for each in (old, new))
+    changed = {
+        pose: sorted({column for column, _ in before[pose].items() ^ after[pose].items()})
+        for pose in sorted(before.keys() & after.keys())
+        if before[pose] != after[pose]
+    }
+    return Diff(sorted(after.keys() - before.keys()), sorted(before.keys() - after.keys()), changed)
 
 
 def _poses(shards: list[Shard]) -> dict[Any, dict[str, int]]:
@@ -94,12 +104,8 @@ def _poses(shards: list[Shard]) -> dict[Any, dict[str, int]]:
             for line, member in enumerate(index.column(column)):
                 if member >= 0:
                     view = index.views[index.view_of[line]]
-                    file = (
-                        view,
-                        index.extensions[index.extension_of[member]],
-                        index.sizes[member],
-                        index.checksums[member],
-                    )
+                    extension = index.extensions[index.extension_of[member]]
+                    file = view, extension, index.sizes[member], index.checksums[member]
                     columns = poses.setdefault(view if index.flat else index.pose_of[line], {})
                     columns[column] = hash((columns.get(column, 0), repr(file)))
     return poses

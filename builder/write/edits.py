@@ -85,7 +85,7 @@ def _by_split(splits: dict[str, list[Shard]], poses: list[int | str]) -> dict[st
         }
         for pose, pose_id in [*numbered.items(), *((name, pose_id) for pose_id, name in names.items())]:
             homes.get(pose, []).append((split, pose_id))
-    if absent := [pose for pose, found in homes.items() if not found]:
+    if absent := [f"named {pose!r}" if isinstance(pose, str) else pose for pose in homes if not homes[pose]]:
         raise UsageError(f"There is no pose {abbreviate(absent)}, so nothing was removed.")
     ids: dict[str, set[int]] = {}
     for pose, found in homes.items():

@@ -61,7 +61,8 @@ def preview(report: PackReport, jobs: list[Job], folder: str) -> None:
         lines.append(f"{folder}{job.name}  {counted(len(ids), 'pose')}, {ids[0]} to {ids[-1]}  ({state})")
     shown = lines if len(lines) <= 20 else [*lines[:18], f"and {len(lines) - 19:,} more, up to", lines[-1]]
     layout = f", in the layout {jobs[0].layout}:" if jobs else "."
-    report.preview.append("\n".join([f"{counted(len(lines), 'shard')} to write{layout}", *shown]))
+    verb = "rewrite or delete" if any(job.deleted and not job.deleted_columns for job in jobs) else "write"
+    report.preview.append("\n".join([f"{counted(len(lines), 'shard')} to {verb}{layout}", *shown]))
 
 
 def _count(report: PackReport, job: Job, poses: int) -> None:
