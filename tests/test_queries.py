@@ -74,6 +74,15 @@ def test_where_and_select_take_the_arrays_of_other_libraries(animals):
     assert ids(animals.where({"key": animals.table()["key"][2:5]})) == [1, 2]
 
 
+def test_the_cells_of_a_table_name_rows_and_poses_everywhere(animals):
+    table = animals.where({"label": 4}).table(["name", "label"])
+    assert keys([animals[table["key"][1]], animals.pose(table["name"][0])]) == ["pose_000004/right", "pose_000004"]
+    assert ids(animals.with_label(table["label"][0])) == [4, 9, 14]
+    assert animals.show(table["pose_id"]).size == animals.show([4, 9, 14]).size
+    assert ps.unpack("animals", "one", table["name"][0]) == 6
+    assert ps.remove("animals", table["pose_id"]).removed == 3
+
+
 def test_where_on_what_the_index_has_reads_no_tar(animals):
     for number in range(4):
         os.unlink(f"animals/shard_{number:05d}.tar")
@@ -91,6 +100,7 @@ def test_where_on_what_the_index_has_reads_no_tar(animals):
         (lambda reader: reader.where({"label": lambda label: label > 0}), "give a function of the row"),
         (lambda reader: reader.where({"label": {"above": 0}}), "give a function of the row"),
         (lambda reader: reader.partition(0.8), "a fraction for each part"),
+        (lambda reader: ps.remove("animals", np.argwhere([0, 1])), r"\[1\] is neither"),
         (lambda reader: reader.with_label([1, 5]), "one label"),
         (lambda reader: reader.select([True]), "mask has 1 values"),
         (lambda reader: reader.select(["pose_000099/left"]), "no row"),

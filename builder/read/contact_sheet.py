@@ -14,7 +14,7 @@ from ..geometry.declaration import Geometry
 from ..naming import matching
 from . import bindings, overlays
 from .bindings import View
-from .keys import Keys
+from .keys import Keys, listed
 from .row_table import RowTable
 
 Overlay = tuple[Geometry, Arrays]
@@ -56,7 +56,7 @@ def _chosen(table: RowTable, poses: Poses) -> list[Sequence[int]]:
         numbers = table.rows_of_pose(first["pose_id"])
         return [[number for number in numbers if table.locate(number, 0, ()).row.get("source") == first.get("source")]]
     try:
-        return list(map(keys.of_pose, [poses] if isinstance(poses, (int, str, np.integer)) else poses))
+        return list(map(keys.of_pose, listed(poses)))
     except KeyError as error:
         raise UsageError(error.args[0]) from None
 

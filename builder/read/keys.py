@@ -18,8 +18,8 @@ class Keys:
         self._all: dict[str, list[int]] | None = None
 
     def number(self, item: Any) -> int:
-        if isinstance(item, str):
-            return self._of_key(item)
+        if not hasattr(item, "__index__") and isinstance(key := as_python(item), str):
+            return self._of_key(key)
         if not -self._rows <= (at := operator.index(item)) < self._rows:
             raise IndexError(f"Row {at} is out of range: there are {self._rows}.")
         return at % self._rows
@@ -51,8 +51,8 @@ class Keys:
 
     def of_pose(self, pose: int | str) -> Sequence[int]:
         """The rows of the pose with this id or name."""
-        table = self._table
-        numbers = self._named(pose) if isinstance(pose, str) else table.rows_of_pose(pose.__index__())
+        table, pose = self._table, pose if hasattr(pose, "__index__") else as_python(pose)
+        numbers = self._named(pose) if isinstance(pose, str) else table.rows_of_pose(operator.index(pose))
         if not numbers:
             raise KeyError(f"There is no pose {pose} in these rows.")
         rows = [table.locate(number, 0, ()).row for number in numbers]
@@ -81,6 +81,15 @@ def as_python(value: Any) -> Any:
     """An array or a scalar of Arrow, numpy, pandas or torch as a list or a plain value."""
     convert = getattr(value, "to_pylist", None) or getattr(value, "as_py", None) or getattr(value, "tolist", None)
     return convert() if convert else value
+
+
+def listed(poses: Any) -> list[Any]:
+    """One id or name, or several in any container, each once."""
+    poses = as_python(poses)
+    items = list(map(as_python, poses)) if isinstance(poses, Iterable) and not isinstance(poses, str) else [poses]
+    if wrong := [item for item in items if isinstance(item, bool) or not isinstance(item, (int, str))]:
+        raise UsageError(f"A pose is given by its id, a whole number, or by its name, and {wrong[0]!r} is neither.")
+    return list(dict.fromkeys(items))
 
 
 def select(table: RowTable, chosen: Any, keys: Keys) -> Subset:

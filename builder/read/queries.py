@@ -117,7 +117,7 @@ def partition(table: RowTable, fractions: Sequence[float], by: str, seed: int, s
 
 
 def with_label(table: RowTable, label: Any, skipper: Skipper) -> Subset:
-    numbers, labels = row_values(table, label_field(table), skipper)
+    label, (numbers, labels) = as_python(label), row_values(table, label_field(table), skipper)
     ranks = {np.ndim(each) for each in labels if each is not None}
     if np.asarray(label).dtype.kind not in "biuf" or (ranks and np.ndim(label) not in ranks):
         raise UsageError(

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import NamingError, UsageError
 from ..naming import layouts
 from ..read import fetching
-from ..read.keys import Keys
+from ..read.keys import Keys, listed
 from ..read.reader import ShardReader, tables_of
 from ..read.row_table import RowTable, Subset
 from ..shards import shard_set as shard_sets
@@ -56,7 +56,7 @@ def unpack(
 
 def _of_poses(tables: dict[str, RowTable], poses: Collection[int | str]) -> dict[str, RowTable]:
     numbers: dict[str, set[int]] = {name: set() for name in tables}
-    for pose in poses:
+    for pose in listed(poses):
         errors = []
         for name, table in tables.items():
             try:

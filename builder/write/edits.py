@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 
 from ..errors import MissingError, UsageError, abbreviate, warn
 from ..geometry import roles
+from ..read.keys import listed
 from ..shards import shard_set as shard_sets
 from ..shards.shard import Shard
 from ..storage.local import PathLike, local_folder
@@ -43,9 +44,7 @@ def remove(
             raise UsageError(f"{folder} has tars that cannot be edited in place. Pack it into a new folder first.")
     ids: dict[str, set[int] | None] = dict.fromkeys(splits)
     if poses is not None:
-        ids = dict(
-            _by_split(splits, list(poses) if isinstance(poses, Iterable) and not isinstance(poses, str) else [poses])
-        )
+        ids = dict(_by_split(splits, listed(poses)))
     there = {
         column
         for name, chosen in ids.items()
