@@ -19,10 +19,10 @@ _ONLY_UPRIGHT = _EXIF + struct.pack(">2sHIHHHIH6x", b"MM", 42, 8, 1, ORIENTATION
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     """The marker, start and end of each segment before the pixels."""
-    at = 2
-    while at + 10 < len(data) and data[at] == 0xFF and data[at + 1] not in (_SCAN, 0xFF):
+    at, last = 2, len(data) - 10
+    while at < last and data[at] == 0xFF and (marker := data[at + 1]) != _SCAN and marker != 0xFF:
         end = at + 2 + (data[at + 2] << 8 | data[at + 3])
-        yield data[at + 1], at, end
+        yield marker, at, end
         at = end
 
 
@@ -50,7 +50,7 @@ def describe(data: bytes) -> Description:
 
 
 def is_rotated(data: bytes) -> bool:
-    return any(marker == _APP1 for marker, _, _ in _segments(data)) and pillow.is_rotated(data)
+    return _APP1 in [marker for marker, _, _ in _segments(data)] and pillow.is_rotated(data)
 
 
 def marked_upright(data: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """A pose on its way into a shard, wherever its bytes are: in loose files, in memory, or in another shard."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -108,14 +109,20 @@ def stored_names(shard: Shard) -> dict[int, str]:
 
 def prefetched(poses: Iterable[Pose]) -> Iterator[Pose]:
     """The same poses, with the files of remote ones fetched ahead in long runs."""
+    runs = itertools.groupby(poses, _is_remote)
+    return itertools.chain.from_iterable(_fetched_ahead(run) if remote else run for remote, run in runs)
 
-    def remote(pose: Pose) -> list[fetching.Wanted]:
-        if not isinstance(files := pose.files, StoredFiles) or not any(shard.by_range for shard in files.shards):
-            return []
+
+def _is_remote(pose: Pose) -> bool:
+    return isinstance(pose.files, StoredFiles) and any(shard.by_range for shard in pose.files.shards)
+
+
+def _fetched_ahead(poses: Iterable[Any]) -> Iterator[Pose]:
+    def wanted(files: StoredFiles) -> list[fetching.Wanted]:
         return [each for each in map(files.member, range(len(files.members))) if each[0].needs_request(each[1])]
 
-    for pose, fetch in fetching.prefetched((pose, remote(pose)) for pose in poses):
-        yield pose._replace(files=pose.files._replace(fetch=fetch)) if isinstance(pose.files, StoredFiles) else pose
+    for pose, fetch in fetching.prefetched((pose, wanted(pose.files)) for pose in poses):
+        yield pose._replace(files=pose.files._replace(fetch=fetch))
 
 
 def content_of(pose: Pose) -> frozenset[tuple[Place, int]]:
