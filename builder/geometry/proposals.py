@@ -88,11 +88,12 @@ def propose(poses: Sequence[Sequence[Fields]], tolerance: float) -> tuple[Geomet
             if tried.closest and tried.fitting and tried.fitting[0].distortion == geometry.distortion:
                 fitting.append(geometry)
     fullest = [each for each in fitting if len(each.fields()) == max(len(other.fields()) for other in fitting)]
-    tied = False
+    rivals: list[dict[str, str]] = []
     if fullest:  # Of copies, the one in the file with the other roles is taken. Where that leaves several, none is.
         rigs = [{role: field for role, field in each.fields().items() if role in _CAMERA} for each in fullest]
-        rig, *rivals = [each for each in rigs if _files(each) == min(map(_files, rigs))]
-        if tied := bool(rivals):
+        fewest = min(map(_files, rigs))
+        rig, *rivals = [each for each in rigs if _files(each) == fewest]
+        if rivals:
             agreed = [role for role in ("K", "keypoints2d") if all(each[role] == rig[role] for each in rivals)]
             rig = {role: rig[role] for role in agreed}
     elif nearest:  # The check will fail, and say by how much.
@@ -109,7 +110,7 @@ def propose(poses: Sequence[Sequence[Fields]], tolerance: float) -> tuple[Geomet
         named = next((name for name in ("xyxy", "xywh") if name in only["bbox"].lower()), None)
         if name := conventions.box_format(boxed, arrays_of(boxed, poses)) or named:
             geometry = replace(geometry, bbox=only["bbox"], bbox_format=name)
-    return geometry, list(_left_out(geometry, found, fitting, tied))
+    return geometry, list(_left_out(geometry, found, fitting, tied=bool(rivals)))
 
 
 def _files(rig: Mapping[str, str]) -> int:

@@ -78,7 +78,7 @@ class StoredRows(RowTable):
         for shard in self.opened.shards:
             for number in shard.index.column(column.stored) if column.stored in shard.index.columns else ():
                 try:
-                    if number >= 0 and decoding.value(Member(shard, number, column), Shard.read, {}) is not None:
+                    if number >= 0 and decoding.value(Member(shard, number, column), fetching.directly, {}) is not None:
                         return True
                 except DATA_FAULTS:
                     faulty = True

@@ -75,7 +75,8 @@ def diff(
     changed: dict[Any, list[str]] = {}
     for pose, columns in (item for each in found.values() for item in each.changed.items()):
         changed[pose] = sorted({*changed.get(pose, ()), *columns})
-    added, removed = ({pose for each in found.values() for pose in vars(each)[kind]} for kind in ("added", "removed"))
+    added = {pose for each in found.values() for pose in each.added}
+    removed = {pose for each in found.values() for pose in each.removed}
     if len({type(pose) for pose in (*added, *removed)}) > 1:
         raise UsageError("One set holds poses and the other flat samples, so they cannot be compared.")
     differing = {name: each for name, each in found.items() if each}

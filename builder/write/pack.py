@@ -121,14 +121,16 @@ def _is_shard_set(src: PathLike) -> bool:
     if manifest and not inside:
         return True
     folders = (each for each in os.scandir(path) if each.is_dir() and each.name != inside[:-1])
-    return not any(_holds_renders(each) for each in folders if not each.name.startswith("."))
+    return not any(
+        _holds_renders(each) for each in folders if not each.name.startswith(".") and not layouts.is_junk(each.name)
+    )
 
 
 def _holds_renders(folder: os.DirEntry[str]) -> bool:
     """Whether a folder beside a tar has folders of files that belong to no shard."""
     of_shards = (*tar.SUFFIXES, ".idx", "manifest.json", ".csv")
     names = (name for place, _, files in os.walk(folder) if place != folder.path for name in files)
-    return any(not name.lower().endswith(of_shards) and not layouts.is_junk(f"{folder.name}/{name}") for name in names)
+    return any(not name.lower().endswith(of_shards) and not layouts.is_junk(name) for name in names)
 
 
 def _source_tables(

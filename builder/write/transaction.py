@@ -62,7 +62,7 @@ class Transaction:
         self._put: list[Pose] = []
         self._batches: dict[str, Iterable[Pose]] = {}
         self._deleted: tuple[frozenset[int] | None, frozenset[str]] | None = None
-        self._stale: list[str] = []
+        self._stale: list[str] = []  # Shards that another writer changed in this round, which are written again.
         self._warned_of_rotation = False
         self.prefix: str | None = None  # The prefix of the ids in the source, for a set that has none yet.
         self.first_id = NO_ID  # The id that the first pose of the last commit got.
@@ -146,16 +146,16 @@ class Transaction:
 
     def _write(self, batches: dict[str, Iterable[Pose]], partial: bool) -> dict[int, ConflictError]:
         refused: dict[int, ConflictError] = {}
-        again: Collection[str] | None = None  # After the first round: the shards that another writer changed.
-        while again is None or again:
+        self._stale = []
+        while True:
+            again, self._stale = self._stale, []
             with self.folder.lock():
                 manifest = self.folder.settled() or Manifest()
                 self.folder.check_ours(manifest, batches)
-            jobs = [job for job in self._jobs(manifest, batches) if again is None or job.name in again]
-            self._stale = again = []
+            jobs = [job for job in self._jobs(manifest, batches) if not again or job.name in again]
             compared = self._run(staging.compare, [job for job in jobs if job.base], "Comparing")
             found = {job.name: each for job, each in compared}
-            jobs = [replace(job, found=found.get(job.name)) for job in jobs if job.name not in again]
+            jobs = [replace(job, found=found.get(job.name)) for job in jobs if job.name not in self._stale]
             refused |= self._conflicts(manifest, jobs, partial)
             busy = []
             for job in jobs:
@@ -167,7 +167,8 @@ class Transaction:
                 reports.preview(self.report, busy, self.folder.prefix)
             else:
                 self._stage(busy)
-        return refused
+            if not self._stale:
+                return refused
 
     def _jobs(self, manifest: Manifest, batches: dict[str, Iterable[Pose]]) -> list[Job]:
         stored, aside = {entry.name: self.folder.shard(entry) for entry in manifest.shards}, self.folder.staging
