@@ -32,16 +32,16 @@ from pose_shards_builder.geometry.declaration import Geometry
 from pose_shards_builder.hf.load import load_dataset
 from pose_shards_builder.hub.publishing import PublishReport, publish
 from pose_shards_builder.loading import builder
-from pose_shards_builder.read.collate import collate
-from pose_shards_builder.read.loader import Loader
 from pose_shards_builder.read.reader import ShardReader, concat
-from pose_shards_builder.read.sampler import Sampler
 from pose_shards_builder.storage.cache import Cache
 from pose_shards_builder.tools.check import CheckReport, check
 from pose_shards_builder.tools.diff import Diff, diff
 from pose_shards_builder.tools.info import info
 from pose_shards_builder.tools.unpack import unpack
 from pose_shards_builder.tools.verify import Problem, VerifyReport, verify
+from pose_shards_builder.train.collate import collate
+from pose_shards_builder.train.loader import Loader
+from pose_shards_builder.train.sampler import Sampler
 from pose_shards_builder.write.declaring import declare
 from pose_shards_builder.write.edits import index, remove
 from pose_shards_builder.write.pack import pack

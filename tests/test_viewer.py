@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import pose_shards as ps
 from pose_shards_builder.read.reader import tables_of
-from pose_shards_builder.tools.viewer import Viewer
+from pose_shards_builder.view.viewer import Viewer
 
 import rigs
 from checks import COMMAND

@@ -7,34 +7,56 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TextIO
 
+from .. import __version__
 from ..errors import ShardError, ShardWarning, UsageError
-from . import arguments, commands, geometry_commands, hub_commands
+from . import convert_commands, geometry_commands, hub_commands, read_commands, view_commands, write_commands
+from .flags import Parser
+
+
+def command_parser() -> Parser:
+    parser = Parser(
+        prog="pose-shards",
+        description="Multi-view pose data in tar shards.",
+        epilog="Exit status: 0 done, 1 a fault in the data or the transfer, 2 a wrong call.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_command(function: Callable[..., bool | None], text: str) -> Parser:
+        command = commands.add_parser(function.__name__.replace("_", "-"), help=text, description=text)
+        command.set_defaults(run=function)
+        return command
+
+    for module in (write_commands, hub_commands, read_commands, geometry_commands, view_commands, convert_commands):
+        module.add_commands(add_command)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return _run(arguments.command_parser().parse_args(argv))
+    return _run(command_parser().parse_args(argv))
 
 
 def pack_and_upload(argv: Sequence[str] | None = None) -> int:
-    return _run(arguments.upload_parser().parse_args(argv))
+    """The command `pose-shards pack-and-upload`, for scripts/pack_and_upload.py."""
+    return main(["pack-and-upload", *(sys.argv[1:] if argv is None else argv)])
 
 
 def _run(args: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    name = args.command.replace("-", "_")
-    run = next(getattr(module, name) for module in (commands, geometry_commands, hub_commands) if hasattr(module, name))
+    flags = vars(args)
+    run = flags.pop("run")
     with warnings.catch_warnings():
         warnings.simplefilter("default", ShardWarning)
         warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")
         try:
             with contextlib.redirect_stdout(_Escaping(sys.stdout)):
-                found = run(args)
+                passed = run(**flags)
             sys.stdout.flush()
-            return 1 if found is False else 0
+            return 1 if passed is False else 0
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
             return 141

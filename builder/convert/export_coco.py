@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import warn
 from ..geometry.declaration import Geometry
 from ..read.reader import ShardReader, tables_of
-from ..read.row_table import RowTable
+from ..rows.row_table import RowTable
 from ..storage.local import PathLike, local_folder, write_inside
 from ..storage.source import Source
 from . import exporting

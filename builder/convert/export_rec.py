@@ -17,7 +17,7 @@ from ..naming import matching
 from ..read import decoding, fetching
 from ..read.decoding import Fetch, Skipper
 from ..read.reader import ShardReader
-from ..read.row_table import Location, RowTable
+from ..rows.row_table import Location, RowTable
 from ..storage.local import PathLike, local_folder
 from ..storage.source import Source
 from .rec_builders import RecBuilder, RecFiles, stored_label

@@ -15,11 +15,11 @@ from ..errors import ConflictError, UsageError
 from ..geometry import arrays as views
 from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry
-from ..read import bindings, scanning
-from ..read.bindings import View
 from ..read.decoding import Skipper
-from ..read.row_table import RowTable
-from ..read.stored_rows import StoredRows
+from ..rows import bindings, scanning
+from ..rows.bindings import View
+from ..rows.row_table import RowTable
+from ..rows.stored_rows import StoredRows
 
 Record = dict[str, Any]
 _ROLES = ("image", "keypoints2d", "visible", "bbox", "crowd")

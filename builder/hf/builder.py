@@ -13,10 +13,10 @@ from datasets.fingerprint import Hasher
 from .. import __version__
 from ..codecs.registry import Decoders
 from ..errors import ShardError, UsageError, abbreviate, one_of, warn
-from ..read.columns import Columns
-from ..read.options import ReadOptions, Views
 from ..read.reader import ShardReader
-from ..read.row_table import Row, RowTable
+from ..rows.columns import Columns
+from ..rows.options import ReadOptions, Views
+from ..rows.row_table import Row, RowTable
 from ..shards import shard_set as shard_sets
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike

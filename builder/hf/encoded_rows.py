@@ -13,9 +13,9 @@ from ..codecs.fields import UNREADABLE
 from ..errors import LimitError, UsageError, abbreviate
 from ..format import arrow_types
 from ..read import decoding
-from ..read.columns import Column
 from ..read.decoding import Fetch, OpenFiles
-from ..read.row_table import Location, Member, Row, RowTable
+from ..rows.columns import Column
+from ..rows.row_table import Location, Member, Row, RowTable
 from ..shards.shard import DATA_FAULTS
 from . import pil_images
 from .features import PoseMember, stored

@@ -12,8 +12,9 @@ import numpy as np
 from datasets.iterable_dataset import ExamplesIterable
 
 from ..errors import UsageError
-from ..read import ranks, shuffling
-from ..read.row_table import Row
+from ..rows import shuffling
+from ..rows.row_table import Row
+from ..train import ranks
 from .streams import TableStream
 
 _LANES = 6720  # Each is every 6,720th position of an epoch. Most counts of ranks and of workers divide this.

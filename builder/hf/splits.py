@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import UsageError, abbreviate
 from ..read.decoding import Skipper
-from ..read.stored_rows import StoredRows, describe, readable
+from ..rows.stored_rows import StoredRows, describe, readable
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, Shard
 from ..shards.shard_set import ShardSet

@@ -10,8 +10,8 @@ from typing import Any
 from ..errors import NamingError, abbreviate
 from ..read import fetching
 from ..read.decoding import Skipper
-from ..read.row_table import Location, Row, RowTable
-from ..read.stored_rows import StoredRows
+from ..rows.row_table import Location, Row, RowTable
+from ..rows.stored_rows import StoredRows
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, Shard
 from . import remote_archive

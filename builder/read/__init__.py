@@ -1,1 +1,1 @@
-"""Row tables, and the reader, sampler and loader that work from them."""
+"""Reading rows: fetching their bytes, decoding them, and `ShardReader`."""

@@ -11,11 +11,11 @@ from ..codecs import registry
 from ..codecs.fields import Picker
 from ..codecs.registry import Codec
 from ..errors import DamagedError, DecodeError, LimitError, MissingError, ShardError, warn
+from ..rows.columns import Column
+from ..rows.row_table import Location, Member, Row
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, Shard
 from ..storage.cache import SetCache
-from .columns import Column
-from .row_table import Location, Member, Row
 
 Fetch = Callable[[Shard, int], bytes]  # From a member's number to its checked bytes.
 OpenFiles = dict[tuple[Shard, int, str], Picker]  # Those of one row. Several columns may reach into the same file.

@@ -13,10 +13,10 @@ from typing import TypeVar
 import numpy as np
 
 from ..errors import ShardError, warn
+from ..rows.row_table import Location, Names, RowTable
 from ..shards.shard import DATA_FAULTS, Shard
 from ..storage.cache import Scratch
 from .decoding import Fetch
-from .row_table import Location, Names, RowTable
 
 THREADS = 32
 AHEAD_BYTES = 16 << 20
@@ -108,7 +108,7 @@ def _remote(location: Location | ShardError) -> list[Wanted]:
     return list(dict.fromkeys((shard, number) for shard, number, _ in members if shard.needs_request(number)))
 
 
-def together(table: RowTable, numbers: Sequence[int], epoch: int = 0, names: Names = None) -> list[Fetched]:
+def together(table: RowTable, numbers: Sequence[int], epoch: int, names: Names = None) -> list[Fetched]:
     """The rows of one batch, with all their downloads started at once."""
     if not is_remote(table):
         return list(in_order(table, numbers, epoch, names))
@@ -121,7 +121,7 @@ def together(table: RowTable, numbers: Sequence[int], epoch: int = 0, names: Nam
     return [(number, location, download.fetch) for number, location in zip(numbers, locations, strict=True)]
 
 
-def in_order(table: RowTable, numbers: Iterable[int], epoch: int = 0, names: Names = None) -> Iterator[Fetched]:
+def in_order(table: RowTable, numbers: Iterable[int], epoch: int, names: Names = None) -> Iterator[Fetched]:
     """Any number of rows, prefetched if they are remote."""
     if not is_remote(table):
         return ((number, _locate(table, number, epoch, names), directly) for number in numbers)

@@ -13,20 +13,21 @@ from ..format import schema as schemas
 from ..geometry.crops import Cropper
 from ..geometry.declaration import Geometry
 from ..lazy import eager_state, lazy
+from ..rows import bindings, queries, scanning
+from ..rows.columns import Columns
+from ..rows.combined_rows import Concat, Join
+from ..rows.cropped_rows import Crops, Instances
+from ..rows.keys import Keys, select
+from ..rows.options import ReadOptions, Views
+from ..rows.row_table import Row, RowTable
+from ..rows.stored_rows import StoredRows, describe, readable
 from ..shards import shard_set as shard_sets
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
 from ..storage.source import Source, locate
 from ..storage.workers import SharedInteger
-from . import bindings, decoding, fetching, queries, scanning
-from .columns import Columns
-from .combined_rows import Concat, Join
-from .cropped_rows import Crops, Instances
+from . import decoding, fetching
 from .decoding import Skipper
-from .keys import Keys, select
-from .options import ReadOptions, Views
-from .row_table import Row, RowTable
-from .stored_rows import StoredRows, describe, readable
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -216,7 +217,7 @@ class ShardReader:
         """`key`, `pose_id`, `view` and these fields of every row, in row order and with their dtypes."""
         import pyarrow
 
-        from .arrow_columns import arrow_column
+        from ..rows.arrow_columns import arrow_column
 
         wanted = list(dict.fromkeys([*self.row_table.fixed, *([fields] if isinstance(fields, str) else fields)]))
         _, found = scanning.values(self.row_table, wanted, self._skipper)
@@ -297,7 +298,7 @@ class ShardReader:
         `poses` are ids or names (default: the first pose). The geometry is drawn on top, or else just `keypoints`,
         a field such as "npz.keypoints2d".
         """
-        from . import contact_sheet
+        from ..view import contact_sheet
 
         return contact_sheet.show(self.row_table, poses, keypoints, self.epoch, out, page)[0]
 

@@ -4,11 +4,11 @@ import time
 
 from ..errors import UsageError
 from ..format.field_table import aligned, size_text
-from ..read.loader import Loader
 from ..read.reader import ShardReader
 from ..shards import shard_set as shard_sets
 from ..storage.cache import Cache
 from ..storage.source import locate
+from ..train.loader import Loader
 
 
 def run(

@@ -16,10 +16,10 @@ from ..geometry import conventions, faults, proposals
 from ..geometry.arrays import Arrays
 from ..geometry.cameras import Surface
 from ..geometry.declaration import Geometry
-from ..read import bindings, shuffling
-from ..read.bindings import View
 from ..read.reader import ShardReader, tables_of
-from ..read.row_table import RowTable
+from ..rows import bindings, shuffling
+from ..rows.bindings import View
+from ..rows.row_table import RowTable
 from ..storage.local import PathLike
 from ..storage.source import Source
 from ..write import declaring

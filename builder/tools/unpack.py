@@ -8,9 +8,9 @@ from typing import Any
 from ..errors import NamingError, UsageError
 from ..naming import layouts
 from ..read import fetching
-from ..read.keys import Keys, listed
 from ..read.reader import ShardReader, tables_of
-from ..read.row_table import RowTable, Subset
+from ..rows.keys import Keys, listed
+from ..rows.row_table import RowTable, Subset
 from ..shards import shard_set as shard_sets
 from ..shards.indexing import grouping_of
 from ..shards.shard import Shard
@@ -94,7 +94,7 @@ def _members_by_shard(table: RowTable) -> dict[Shard, Any]:
         )
     found: dict[Shard, set[int]] = {}
     for number in range(len(table)):
-        for shard, member, _ in table.locate(number).members():
+        for shard, member, _ in table.locate(number, 0).members():
             found.setdefault(shard, set()).add(member)
     return found
 

@@ -9,7 +9,7 @@ from ..format import manifest as manifests
 from ..format import tar
 from ..format.manifest import Entry, Manifest
 from ..naming.matching import natural
-from ..read.stored_rows import check_together
+from ..rows.stored_rows import check_together
 from ..shards import shard_set as shard_sets
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, Record

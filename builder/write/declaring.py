@@ -4,9 +4,9 @@ import dataclasses
 
 from ..errors import ConflictError, MissingError, UsageError, abbreviate, warn
 from ..geometry.declaration import Geometry, checked
-from ..read import bindings
 from ..read.reader import tables_of
-from ..read.row_table import RowTable
+from ..rows import bindings
+from ..rows.row_table import RowTable
 from ..storage.local import PathLike, local_folder
 from . import edits
 from .split_folder import SplitFolder

@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 
 from ..errors import MissingError, UsageError, abbreviate, warn
 from ..geometry import roles
-from ..read.keys import listed
+from ..rows.keys import listed
 from ..shards import shard_set as shard_sets
 from ..shards.shard import Shard
 from ..storage.local import PathLike, local_folder

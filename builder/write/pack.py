@@ -10,10 +10,10 @@ from ..format import tar
 from ..format.manifest import Manifest
 from ..naming import discover_poses, gaps, layouts, templates
 from ..naming.discover_poses import Candidate, Findings
-from ..read import queries
 from ..read.decoding import Skipper
 from ..read.reader import ShardReader, tables_of
-from ..read.row_table import RowTable
+from ..rows import queries
+from ..rows.row_table import RowTable
 from ..shards import shard_set as shard_sets
 from ..storage.local import LocalStore, PathLike
 from ..storage.source import is_hub_id

@@ -12,7 +12,7 @@ from ..naming import layouts
 from ..naming.discover_poses import has_digits
 from ..naming.layouts import Place
 from ..read import fetching
-from ..read.row_table import Member, RowTable
+from ..rows.row_table import Member, RowTable
 from ..shards import indexing
 from ..shards.shard import Shard
 from . import declaring

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError, abbreviate
-from . import queries, shuffling
-from .decoding import Skipper
-from .row_table import RowTable
+from ..read.decoding import Skipper
+from ..rows import queries, shuffling
+from ..rows.row_table import RowTable
 
 
 class Balance:

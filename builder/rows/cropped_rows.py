@@ -15,10 +15,11 @@ from ..geometry.arrays import PICTURES, Arrays
 from ..geometry.crops import Box, Cropper
 from ..geometry.declaration import Geometry
 from ..lazy import lazy
-from . import bindings, decoding, scanning
+from ..read import decoding
+from ..read.decoding import Skipper
+from . import bindings, scanning
 from .bindings import Bindings, Bound, Changing
 from .columns import Column
-from .decoding import Skipper
 from .row_table import UNNAMED, Location, Names, Numbers, Row, RowTable
 
 _NOT_MOVED = ("crowd", "per_instance")
@@ -116,7 +117,7 @@ class Crops(Changing):
             "crop" in wanted,
         )
 
-    def locate(self, number: int, epoch: int = 0, names: Names = None) -> Location:
+    def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         key = self._bindings.at(number), names
         if key not in self._plans:
             self._plans[key] = self._plan(*key)
@@ -228,7 +229,7 @@ class Instances(Changing):
     def from_index(self, field: str) -> np.ndarray | None:
         return self._positions.array if field == "instance" else super().from_index(field)
 
-    def locate(self, number: int, epoch: int = 0, names: Names = None) -> Location:
+    def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         row, steps = super().locate(number, epoch, names)
         row["instance"] = self._positions.array.item(number)
         if self._changed.keys().isdisjoint(row):

@@ -14,10 +14,10 @@ import xxhash
 from ..codecs import fields as inside
 from ..codecs import npy, registry
 from ..errors import UsageError
+from ..read import decoding, fetching
+from ..read.decoding import Fetch, OpenFiles, Skipper
 from ..storage.cache import SetCache
-from . import decoding, fetching
 from .columns import Column, resolve
-from .decoding import Fetch, OpenFiles, Skipper
 from .row_table import Location, Member, Row, RowTable
 
 _FRAME_NAME = re.compile(r"(.+)/([0-9]{1,18})", re.DOTALL)

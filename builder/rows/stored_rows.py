@@ -15,13 +15,13 @@ from ..format.index import Index
 from ..format.manifest import Manifest
 from ..format.schema import Schema
 from ..lazy import lazy
+from ..read import decoding, fetching
+from ..read.decoding import Skipper
 from ..shards import shard_set as shard_sets
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, Shard
 from ..storage.source import Source
-from . import decoding, fetching
 from .columns import Column, chosen, stored_columns
-from .decoding import Skipper
 from .options import ReadOptions
 from .row_table import UNNAMED, Location, Member, Names, Row, RowTable, Subset
 
@@ -135,7 +135,7 @@ class StoredRows(RowTable):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def locate(self, number: int, epoch: int = 0, names: Names = None) -> Location:
+    def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         at = bisect.bisect_right(self._starts, number) - 1
         shard, line = self.opened.shards[at], number - self._starts[at]
         index = shard.index

@@ -21,10 +21,10 @@ import numpy as np
 
 from ..errors import ShardError, ShardWarning, UsageError, at_least
 from ..geometry import crops
+from ..read.reader import ShardReader
 from ..storage import local
 from ..storage import workers as processes
 from . import collate
-from .reader import ShardReader
 from .sampler import Sampler
 
 _AHEAD = 2  # Batches that each worker has in hand.

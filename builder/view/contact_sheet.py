@@ -12,10 +12,11 @@ from ..errors import UsageError, WriteError, warn
 from ..geometry.arrays import PICTURES, Arrays
 from ..geometry.declaration import Geometry
 from ..naming import matching
-from . import bindings, overlays
-from .bindings import View
-from .keys import Keys, listed
-from .row_table import RowTable
+from ..rows import bindings
+from ..rows.bindings import View
+from ..rows.keys import Keys, listed
+from ..rows.row_table import RowTable
+from . import overlays
 
 Overlay = tuple[Geometry, Arrays]
 Poses = int | str | Sequence[int | str] | None

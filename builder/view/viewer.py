@@ -15,11 +15,12 @@ from ..errors import MissingError, ShardError, UsageError
 from ..geometry import faults, proposals
 from ..geometry.declaration import Geometry
 from ..lazy import lazy
-from ..read import bindings, contact_sheet, scanning
-from ..read.bindings import View
 from ..read.decoding import Skipper
-from ..read.row_table import RowTable, Subset
-from . import check
+from ..rows import bindings, scanning
+from ..rows.bindings import View
+from ..rows.row_table import RowTable, Subset
+from ..tools import check
+from . import contact_sheet
 from .scene import Scene
 
 _MOST_VIEWS, _MOST_FIELDS, _PANEL = 100, 200, 480

@@ -11,10 +11,10 @@ import numpy as np
 
 from ..errors import UsageError, abbreviate, at_least, warn
 from ..format import schema as schemas
+from ..read.decoding import Skipper
 from . import scanning, shuffling
 from .columns import Columns, as_mapping
 from .combined_rows import Clips
-from .decoding import Skipper
 from .keys import as_python
 from .row_table import Row, RowTable, Subset
 

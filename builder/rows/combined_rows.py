@@ -46,7 +46,7 @@ class Concat(RowTable):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def locate(self, number: int, epoch: int = 0, names: Names = None) -> Location:
+    def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         at, inner = self._part(number)
         row, steps = self.parts[at].locate(inner, epoch, names)
         columns = self.columns if names is None else {n: self.queryable[n] for n in names if n in self.queryable}
@@ -131,7 +131,7 @@ class Join(Subset):
             raise UsageError(f"join needs rows of one kind, and these have {left.fixed} and {right.fixed}.")
         self.right, self._partners = right, Numbers(_partners(left, right))
 
-    def locate(self, number: int, epoch: int = 0, names: Names = None) -> Location:
+    def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         row, steps = self.parent.locate(number, epoch, names)
         added = {
             name: self.added[name] for name in (self.right.columns if names is None else names) if name in self.added
@@ -224,7 +224,7 @@ class Clips(Subset):
         self._first_frames = Numbers([frames[number] for number in table[:, 0].tolist()])
         super().__init__(parent, table[:, 0], self._rows)
 
-    def locate(self, number: int, epoch: int = 0, names: Names = None) -> Location:
+    def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         rows = [self.parent.locate(each, epoch, names).row for each in self._rows.array[number].tolist()]
         first = self._first_frames.array.item(number)
         row = {

@@ -10,8 +10,8 @@ from ..geometry import arrays as views
 from ..geometry import cameras, faults
 from ..geometry.arrays import Arrays
 from ..geometry.cameras import Camera
-from ..read import contact_sheet, overlays
-from ..read.bindings import View
+from ..rows.bindings import View
+from . import contact_sheet, overlays
 
 _MOST_POINTS, _THUMBNAIL = 150_000, 256
 _DISTANCE = 3.0  # Whatever the set's unit, the scene is scaled so that the cameras are this far from the subject.

@@ -15,10 +15,10 @@ from ..errors import UsageError
 from ..geometry import arrays as views
 from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry, checked
-from . import decoding, fetching
+from ..read import decoding, fetching
+from ..read.decoding import Fetch, OpenFiles, Skipper
 from .columns import Column, resolve
 from .combined_rows import Concat, Join
-from .decoding import Fetch, OpenFiles, Skipper
 from .row_table import Location, Member, Row, RowTable, Subset
 
 Place = tuple[str, str]  # A queryable column, and a path inside it.

@@ -9,11 +9,13 @@ from typing import Any, Literal
 import numpy as np
 
 from ..errors import UsageError, one_of
-from . import fetching, ranks, shuffling
+from ..read import fetching
+from ..read.reader import ShardReader
+from ..rows import shuffling
+from ..rows.combined_rows import Concat
+from ..rows.row_table import RowTable, Subset
+from . import ranks
 from .balancing import Balance
-from .combined_rows import Concat
-from .reader import ShardReader
-from .row_table import RowTable, Subset
 
 _CHUNK = 4096
 _LANES = 64

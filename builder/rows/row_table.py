@@ -54,7 +54,7 @@ class RowTable(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def locate(self, number: int, epoch: int = 0, names: Names = None) -> Location:
+    def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         """A row with its `columns`. A query gives the `names` of the `queryable` columns that it needs instead."""
 
     @abstractmethod
@@ -149,7 +149,7 @@ class Subset(RowTable):
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def locate(self, number: int, epoch: int = 0, names: Names = None) -> Location:
+    def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         return self.parent.locate(self.numbers.item(number), epoch, names)
 
     def shard_of(self, number: int) -> Shard:

@@ -1,0 +1,1 @@
+"""Tables of rows, and the queries that make one table from another."""

@@ -1,0 +1,1 @@
+"""Feeding a training loop: the order of rows, worker processes, and batches."""

@@ -1,0 +1,1 @@
+"""Pictures of a set: contact sheets and the 3D viewer."""
