@@ -1,5 +1,6 @@
 """The errors and the warning of pose-shards. Each takes one message, so it crosses process borders whole."""
 
+import errno
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +30,10 @@ class MissingError(ShardError):
     """A source, a shard, or a package that is needed to read it is not there."""
 
 
+class SetupError(MissingError):
+    """This process lacks a package, memory or file descriptors. The data may be sound, so nothing skips it."""
+
+
 class VersionError(ShardError):
     """A later release wrote the shards, in a format that this one does not know."""
 
@@ -53,6 +58,20 @@ class ShardWarning(UserWarning):
     """Something was left out, or will not read as one might expect."""
 
 
+def is_exhaustion(error: BaseException) -> bool:
+    """Whether the process has run out of memory or file descriptors, which says nothing about the file it was at."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    return isinstance(error, MemoryError)
+
+
+def unreadable(message: str, error: OSError) -> MissingError:
+    """The error for a file that cannot be opened or read."""
+    if is_exhaustion(error):
+        return SetupError(f"{message} Close files or use fewer workers, or raise the limit with `ulimit`.")
+    return MissingError(message)
+
+
 def warn(message: str) -> None:
     warnings.warn(message, ShardWarning, stacklevel=3)
 
@@ -64,7 +83,7 @@ def abbreviate(items: Sequence[object], most: int = 5) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def one_of(option: str, value: object, choices: Sequence[object]) -> None:

@@ -24,7 +24,7 @@ os.environ |= hub_stand_in.environment(HUB.url, HOME)
 import datasets  # noqa: E402
 
 import pose_shards as ps  # noqa: E402
-from pose_shards_builder.read import fetching  # noqa: E402
+from pose_shards_builder.rows import prefetch_pool  # noqa: E402
 from pose_shards_builder.storage import retry  # noqa: E402
 
 import renders  # noqa: E402
@@ -81,8 +81,8 @@ def own_folders(tmp_path, monkeypatch):
 
 def wait_for_prefetches():
     """One that a test left behind must not reach the server during the next, which may count requests."""
-    fetching._threads(os.getpid()).shutdown()
-    fetching._threads.cache_clear()
+    prefetch_pool.pool().shutdown()
+    prefetch_pool._pool_of.cache_clear()
     while running := [it for it in threading.enumerate() if it.name == "pose-shards transfer" and it.is_alive()]:
         running[0].join(1)
         running[0].name = "idle"  # If it has not ended, it waits for a reader that is gone.

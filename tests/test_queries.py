@@ -126,7 +126,7 @@ def test_select_takes_keys_numbers_and_masks(animals):
 
 def test_a_subset_pickles_small_and_does_not_scan_again(animals, monkeypatch):
     data = pickle.dumps(animals.where(lambda row: row["npz"]["species"] == "dog", columns=["npz"]))
-    monkeypatch.setattr("pose_shards_builder.rows.scanning.rows", None)
+    monkeypatch.setattr("pose_shards_builder.read.scanning.rows", None)
     assert len(data) < 1500
     assert [row["pose_id"] for row in pickle.loads(data)][::2] == [0, 3, 6, 9, 12]
 

@@ -51,7 +51,7 @@ def pack_options(
     **options: Any,
 ) -> dict[str, Any]:
     """The flags of `add_packing` as `pack` takes them."""
-    from ..rows.queries import Typed
+    from ..read.queries import Typed
 
     templates = {modality: template.strip() for modality, template in pattern or ()}
     if len(templates) < len(pattern or ()):

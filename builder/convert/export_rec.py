@@ -15,9 +15,10 @@ from ..format import schema as schemas
 from ..format.recordio import Record
 from ..naming import matching
 from ..read import decoding, fetching
-from ..read.decoding import Fetch, Skipper
 from ..read.reader import ShardReader
+from ..rows.locations import Fetch
 from ..rows.row_table import Location, RowTable
+from ..rows.skipping import Skipper
 from ..storage.local import PathLike, local_folder
 from ..storage.source import Source
 from .rec_builders import RecBuilder, RecFiles, stored_label

@@ -15,10 +15,11 @@ from ..errors import ConflictError, UsageError
 from ..geometry import arrays as views
 from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry
-from ..read.decoding import Skipper
-from ..rows import bindings, scanning
-from ..rows.bindings import View
+from ..read import scanning
+from ..read.views import View, read_views
+from ..rows import bindings
 from ..rows.row_table import RowTable
+from ..rows.skipping import Skipper
 from ..rows.stored_rows import StoredRows
 
 Record = dict[str, Any]
@@ -82,8 +83,8 @@ def annotated(
     categories = _Categories(header["categories"], category)
     known: dict[Any, tuple[list[Record], tuple[int, int]]] = {}
     done, made, stems = set[Any](), dict[StoredRows, list[Record]](), set[str]()
-    homes = {shard: each for each in table.sets for shard in each.opened.shards}
-    for view in bindings.read_views(table, range(len(table)), found, epoch, names, _stored):
+    homes: Any = {shard: each for each in table.sets for shard in each.opened.shards}
+    for view in read_views(table, range(len(table)), found, epoch, names, _stored):
         row, instance = view.row, view.fixed.get("instance")
         identity = view.fixed.get("source"), row["key"], instance if is_crop else None
         if (mark := (identity, instance)) in done:
@@ -166,7 +167,7 @@ def _stores_twos(whole: StoredRows, geometry: Geometry | None) -> bool:
     """The rows that a subset leaves out count too."""
     try:
         field = (geometry or Geometry.from_dict(whole.manifest.geometry or {})).keypoints2d or ""
-        found = (row["points"] for _, row in scanning.rows(whole, {"points": field}, Skipper("error")))
+        found = (row["points"] for _, row in scanning.rows(whole, {"points": field}, 0, Skipper("error")))
         views_of = (each if whole.by_pose and type(each) is list else [each] for each in found)
         points = (np.asarray(each) for listed in views_of for each in listed if each is not None)
         return any(each.shape[-1:] == (3,) and (each[..., 2] == 2).any() for each in points)

@@ -4,18 +4,16 @@
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import datasets
 from datasets.fingerprint import Hasher
 
 from .. import __version__
-from ..codecs.registry import Decoders
 from ..errors import ShardError, UsageError, abbreviate, one_of, warn
 from ..read.reader import ShardReader
-from ..rows.columns import Columns
-from ..rows.options import ReadOptions, Views
+from ..rows.options import ReadOptions
 from ..rows.row_table import Row, RowTable
 from ..shards import shard_set as shard_sets
 from ..storage.cache import Cache, as_cache
@@ -28,16 +26,9 @@ from .streams import TableStream
 
 
 @dataclasses.dataclass(eq=False)
-class PoseShardsConfig(datasets.BuilderConfig):
+class PoseShardsConfig(datasets.BuilderConfig, ReadOptions):
     """The options of `load_dataset`, which describes them."""
 
-    rows: str = "view"
-    columns: Columns = None
-    decode: bool = True
-    decoders: Decoders | None = None
-    views: int | Sequence[str] | None = None
-    seed: int = 0
-    on_bad_files: str = "error"
     images: str = "pil"
     arrays: str = "numpy"
     indexed: bool = True
@@ -48,8 +39,7 @@ class PoseShardsConfig(datasets.BuilderConfig):
 
     @property
     def read_options(self) -> ReadOptions:
-        views = Views.of(self.views, self.seed)
-        return ReadOptions(self.rows, self.columns, self.decode, self.decoders, views, self.on_bad_files)
+        return self.checked()
 
     @property
     def is_ordered(self) -> bool:

@@ -13,8 +13,9 @@ from ..codecs.fields import UNREADABLE
 from ..errors import LimitError, UsageError, abbreviate
 from ..format import arrow_types
 from ..read import decoding
-from ..read.decoding import Fetch, OpenFiles
+from ..read.decoding import OpenFiles
 from ..rows.columns import Column
+from ..rows.locations import Fetch
 from ..rows.row_table import Location, Member, Row, RowTable
 from ..shards.shard import DATA_FAULTS
 from . import pil_images

@@ -10,8 +10,9 @@ from typing_extensions import Unpack
 
 from ..codecs.registry import Decoders
 from ..errors import UsageError, abbreviate
-from ..read.reader import OnBadFiles, Rows, ShardReader
+from ..read.reader import ShardReader
 from ..rows.columns import Columns
+from ..rows.options import OnBadFiles, Rows
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
 from ..storage.source import is_hub_id, locate

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from ..errors import UsageError, abbreviate
-from ..read.decoding import Skipper
+from ..read.opening import check_choices
+from ..rows.skipping import Skipper
 from ..rows.stored_rows import StoredRows, describe, readable
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, Shard
@@ -60,7 +61,7 @@ def streams(
         seen = [shard for shards in splits.values() for shard in shards]
     skipper.report()
     like = _table(shard_set, config, every[:1] if lazily and listed and config.views else seen)
-    like.check_choices()
+    check_choices(like)
     encoder, found = config.encoder(like), dict[str, TableStream]()
     for name, shards in splits.items():
         table = StoredRows(like.source, name, like.options, like.opened._replace(shards=shards))
@@ -88,7 +89,7 @@ def _first(
                 try:
                     piece, head = remote_archive.first_piece(shard, iter_archive, config.rows == "pose")
                     config.encoder(table := _table(shard_set, config, [piece]))
-                    table.check_choices()
+                    check_choices(table)
                     heads[shard] = head
                     return [piece]
                 except (remote_archive.Scattered, UsageError):

@@ -9,8 +9,8 @@ from typing import Any
 
 from ..errors import NamingError, abbreviate
 from ..read import fetching
-from ..read.decoding import Skipper
 from ..rows.row_table import Location, Row, RowTable
+from ..rows.skipping import Skipper
 from ..rows.stored_rows import StoredRows
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, Shard
@@ -82,7 +82,7 @@ class TarStream(TableStream):
             shard.index.names() if shard.store.local and shard.has_index and not shard.record else shard.version
             for shard in self.tars
         ]
-        return hashlib.sha256(repr((marks, options.rows, options.views)).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr((marks, options.rows, options.chosen_views)).encode()).hexdigest()[:16]
 
     @property
     def shards(self) -> Sequence[Shard]:

@@ -1,1 +1,1 @@
-"""Reading rows: fetching their bytes, decoding them, and `ShardReader`."""
+"""From a row table to values: fetching, decoding, the queries that look at values, and `ShardReader`."""

@@ -8,45 +8,59 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ..codecs.registry import Decoders
-from ..errors import UsageError
+from ..errors import UsageError, warn
 from ..format import schema as schemas
 from ..geometry.crops import Cropper
 from ..geometry.declaration import Geometry
 from ..lazy import eager_state, lazy
-from ..rows import bindings, queries, scanning
+from ..rows import bindings
 from ..rows.columns import Columns
 from ..rows.combined_rows import Concat, Join
-from ..rows.cropped_rows import Crops, Instances
+from ..rows.cropped_rows import Crops
 from ..rows.keys import Keys, select
-from ..rows.options import ReadOptions, Views
-from ..rows.row_table import Row, RowTable
-from ..rows.stored_rows import StoredRows, describe, readable
-from ..shards import shard_set as shard_sets
+from ..rows.locations import Row, as_shared
+from ..rows.options import OnBadFiles, ReadOptions, Rows
+from ..rows.row_table import RowKind, RowTable
+from ..rows.skipping import Skipper
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
 from ..storage.source import Source, locate
 from ..storage.workers import SharedInteger
-from . import decoding, fetching
-from .decoding import Skipper
+from . import decoding, fetching, opening, queries, scanning
+from .instances import Instances
+from .read_ahead import ahead_of_workers
 
 if TYPE_CHECKING:
     import PIL.Image
     import pyarrow
 
-Rows = Literal["view", "pose"]
-OnBadFiles = Literal["error", "warn", "skip"]
-
 
 class ShardReader:
     """A map-style dataset over shards, local or remote. It is safe across threads, fork and spawn.
 
-    `columns` is a list of columns to read, or a dict that renames them and reaches inside. `decode=False` gives bytes,
-    and `decoders` maps more extensions to "pickle", "image" or a function of the bytes. `views` keeps some views of
-    each pose: a list of names, or a number of them drawn by `seed`. `transform` is called on each row. `cache` is True
-    or a `Cache`. `revision` and `token` are for a Hub id, and `storage_options` for an fsspec URL.
+    `reader[3]` and `reader["pose_000012/view_03"]` give a row, and a slice gives a list of rows. Queries read only the
+    fields that they name, see the reader's epoch, and each give a new reader. A field is a column, a dotted path inside
+    one, `key`, `pose_id` or `view`. Poses named like walk/7 also have `sequence` and `frame`.
 
-    A field is a column, a dotted path inside one, `key`, `pose_id` or `view`. Poses named like walk/7 also have
-    `sequence` and `frame`. Queries read only the fields that they name, and each gives a new reader.
+    Args:
+        source: A folder, one tar, a Hub id or a URL.
+        split: The split to read.
+        rows: "view" for a row for each view, or "pose" for one with all views of a pose.
+        columns: A list of the columns to read, or a dict that renames them and reaches inside.
+        decode: False gives the bytes of each file.
+        transform: A function that is called on each row.
+        views: The views to keep of each pose: a list of names, or a number of them to draw.
+        seed: The seed for drawing `views`.
+        decoders: Maps more extensions to "pickle", "image" or a function of the bytes.
+        on_bad_files: "error" raises for a row that cannot be read. "warn" and "skip" leave it out, and count it.
+        cache: True or a `Cache`, to keep fetched bytes and decoded pixels on disk.
+        revision: The version to read.
+        token: The token for the Hub.
+        storage_options: The options for an fsspec URL.
+
+    Raises:
+        MissingError: The source holds no shards.
+        UsageError: An option is wrong, or names a split, a column or a view that the set lacks.
     """
 
     def __init__(
@@ -67,11 +81,22 @@ class ShardReader:
         token: str | bool | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        options = ReadOptions(rows, columns, decode, decoders, Views.of(views, seed), on_bad_files)
-        stored = StoredRows(locate(source, revision, token, storage_options, as_cache(cache)), str(split), options)
-        self.transform, self.row_table = transform, stored.with_views()
-        self._epoch, self._mode = SharedInteger(0), on_bad_files
-        vars(self)["_skipper"] = Skipper(on_bad_files, stored.opened.skipped)
+        options = ReadOptions(
+            rows=rows,
+            columns=columns,
+            decode=decode,
+            decoders=decoders,
+            views=views,
+            seed=seed,
+            on_bad_files=on_bad_files,
+        )
+        located = locate(source, revision, token, storage_options, as_cache(cache))
+        stored = opening.open_split(located, str(split), options)
+        self.row_table = stored.with_views()
+        self.transform = transform
+        self._epoch = SharedInteger(0)
+        self._on_bad_files = on_bad_files
+        self._skipper.add(stored.opened.skipped)
 
     def __getstate__(self) -> dict[str, Any]:
         return eager_state(self)
@@ -84,21 +109,25 @@ class ShardReader:
 
     def close(self) -> None:
         """Close the open tars. Reading opens them again."""
-        for shard in (shard for each in self.row_table.sets for shard in each.opened.shards):
-            shard.release()
+        for stored in self.row_table.sets:
+            for shard in stored.opened.shards:
+                shard.release()
 
     def __repr__(self) -> str:
-        table, first = self.row_table, self.row_table.sets[0]
-        kind = "clip" if "frames" in table.fixed else "instance" if "instance" in table.fixed else first.options.rows
-        return f"ShardReader({table.label!r}, split={first.split!r}, {len(self)} {kind}s)"
+        table = self.row_table
+        return f"ShardReader({table.label!r}, split={table.sets[0].split!r}, {len(self)} {table.kind.value}s)"
 
     @lazy
     def _skipper(self) -> Skipper:
-        return Skipper(self._mode)
+        return Skipper(self._on_bad_files)
 
     @lazy
     def _keys(self) -> Keys:
         return Keys(self.row_table)
+
+    @lazy
+    def _is_remote(self) -> bool:
+        return fetching.is_remote(self.row_table)
 
     def __len__(self) -> int:
         return len(self.row_table)
@@ -111,8 +140,8 @@ class ShardReader:
     @property
     def schema(self) -> schemas.Schema:
         """What each stored column holds, as docs/format.md describes it."""
-        found = [each.opened.schema for each in self.row_table.sets]
-        return found[0] if len(found) == 1 else schemas.merge(found)
+        of_sets = [stored.opened.schema for stored in self.row_table.sets]
+        return of_sets[0] if len(of_sets) == 1 else schemas.merge(of_sets)
 
     @property
     def metadata(self) -> Any:
@@ -131,6 +160,7 @@ class ShardReader:
 
     @property
     def epoch(self) -> int:
+        """The epoch that crops and drawn views follow. It starts at 0, or at that of the reader that was queried."""
         return self._epoch.get()
 
     def set_epoch(self, epoch: int) -> None:
@@ -138,45 +168,65 @@ class ShardReader:
         self._epoch.set(operator.index(epoch))
 
     def fingerprint(self) -> str:
-        """Names the rows and their order, wherever the files are stored."""
+        """Name the rows and their order.
+
+        Returns:
+            A text that is the same wherever the files are stored, and whichever columns are read.
+        """
         return self.row_table.fingerprint
 
     def shard_starts(self) -> np.ndarray:
-        """The first row of each shard, and then the number of rows."""
+        """Tell where the rows change shards.
+
+        Returns:
+            The first row of each shard, and then the number of rows.
+        """
         return self.row_table.shard_starts()
 
     def read_ahead(self, windows: Iterable[np.ndarray]) -> Iterable[np.ndarray]:
-        """Pass on windows of row numbers. Those of a remote set are first fetched in long runs."""
-        remote = fetching.is_remote(self.row_table)
-        return fetching.ahead_of_workers(self.row_table, windows, self.epoch) if remote else windows
+        """Fetch the rows of a remote set in long runs, for a sampler of your own.
+
+        Args:
+            windows: Arrays of row numbers.
+
+        Returns:
+            The same windows, each once its rows have arrived.
+        """
+        return ahead_of_workers(self.row_table, windows, self.epoch) if self._is_remote else windows
 
     def __getitem__(self, item: int | str | slice) -> Any:
         if isinstance(item, slice):
             return [self[number] for number in range(len(self))[item]]
+        number = self._keys.number(item)
         if self._is_remote:
-            row = self._decoded([self._keys.number(item)])[0]
+            row = self._decoded([number], self.epoch)[0]
         else:
-            row = decoding.row(self.row_table.locate(self._keys.number(item), self._epoch.get()), fetching.directly)
+            row = decoding.row(self.row_table.locate(number, self._epoch.get()), fetching.directly)
         return self.transform(row) if self.transform else row
 
-    @lazy
-    def _is_remote(self) -> bool:
-        return fetching.is_remote(self.row_table)
-
-    def _decoded(self, numbers: Sequence[int]) -> list[Row]:
-        return [
-            row
-            for _, row in Skipper("error").good(fetching.together(self.row_table, numbers, self.epoch), decoding.row)
-        ]
+    def _decoded(self, numbers: Sequence[int], epoch: int) -> list[Row]:
+        """These rows, whatever `on_bad_files` is."""
+        fetched = fetching.together(self.row_table, numbers, epoch)
+        return [row for _, row in Skipper("error").good(fetched, decoding.row)]
 
     def __getitems__(self, items: Sequence[int]) -> list[Any]:
-        """A batch, as a DataLoader asks for it. Rows that `on_bad_files` leaves out make it shorter."""
+        """A batch, as a DataLoader asks for it."""
         return self.batch(items, self.epoch)
 
     def batch(self, items: Sequence[int], epoch: int) -> list[Any]:
-        """These rows as they are in an epoch."""
-        rows = list(self._rows(fetching.together(self.row_table, list(map(self._keys.number, items)), epoch)))
-        return rows if rows or not len(items) else [self[items[0]]]  # No batch can be empty, so raise the fault.
+        """Read several rows at once, as they are in an epoch.
+
+        Returns:
+            The rows. Those that `on_bad_files` leaves out make the list shorter.
+
+        Raises:
+            ShardError: A row cannot be read. With `on_bad_files`, only if that holds for all of them.
+        """
+        numbers = list(map(self._keys.number, items))
+        rows = list(self._rows(fetching.together(self.row_table, numbers, epoch)))
+        if numbers and not rows:
+            return [self[numbers[0]]]  # No batch can be empty, so this raises the first row's fault.
+        return rows
 
     def __iter__(self) -> Iterator[Any]:
         return self._rows(fetching.in_order(self.row_table, range(len(self)), self.epoch))
@@ -187,84 +237,177 @@ class ShardReader:
         self._skipper.report()
 
     def pose(self, pose_id: int | str) -> Any:
-        """The pose row of the pose with this id or name, whatever `rows` is. `transform` needs rows="pose"."""
-        table, numbers = self.row_table, self._keys.of_pose(pose_id)
-        if "views" in table.fixed:
+        """Read all views of one pose, whatever `rows` is.
+
+        Args:
+            pose_id: The pose's id or name.
+
+        Returns:
+            A pose row. `transform` is applied only with rows="pose".
+
+        Raises:
+            KeyError: No row belongs to that pose.
+            NamingError: Several sets of a `concat` have such a pose.
+            UsageError: The rows are clips.
+        """
+        table = self.row_table
+        numbers = self._keys.of_pose(pose_id)
+        if table.kind is RowKind.POSE:
             return self[numbers[0]]
-        if "frames" in table.fixed:
+        if table.kind is RowKind.CLIP:
             raise UsageError("A reader of clips has no pose rows. Ask the reader that it was made from.")
-        rows, schema = self._decoded(numbers), self.schema
-        pose = {
-            "key": rows[0]["key"].partition("/")[0],
-            "pose_id": rows[0]["pose_id"],
-            "views": [row["view"] for row in rows],
-        }
-        pose |= {"source": rows[0]["source"]} if "source" in table.fixed else {}
+        rows = self._decoded(numbers, self.epoch)
+        first, schema = rows[0], self.schema
+        views = [row["view"] for row in rows]
+        pose = {"key": first["key"].partition("/")[0], "pose_id": first["pose_id"], "views": views}
+        if table.is_mixed:
+            pose["source"] = first["source"]
         for name, column in table.columns.items():
             if column.stored in schema and schemas.is_shared(schema[column.stored]) and not column.computed:
-                pose[name] = decoding.SharedList(value) if type(value := rows[0][name]) is list else value
+                pose[name] = as_shared(first[name])
             else:
                 pose[name] = [row[name] for row in rows]
         return pose
 
     def over(self, table: RowTable) -> "ShardReader":
-        """A reader like this one, of another table's rows."""
+        """Read another table's rows.
+
+        Returns:
+            A reader with this one's transform, epoch and `on_bad_files`.
+        """
         reader = copy.copy(self)
-        reader.row_table, reader._epoch = table, SharedInteger(self.epoch)
+        reader.row_table = table
+        reader._epoch = SharedInteger(self.epoch)
         return reader
 
     def table(self, fields: Iterable[str] = ()) -> "pyarrow.Table":
-        """`key`, `pose_id`, `view` and these fields of every row, in row order and with their dtypes."""
+        """Read some fields of every row.
+
+        Returns:
+            `key`, `pose_id`, `view` and these fields, in row order and with their stored dtypes.
+
+        Raises:
+            UsageError: A field is unknown, or one Arrow column cannot hold its values exactly.
+        """
         import pyarrow
 
-        from ..rows.arrow_columns import arrow_column
+        from .arrow_columns import arrow_column
 
-        wanted = list(dict.fromkeys([*self.row_table.fixed, *([fields] if isinstance(fields, str) else fields)]))
-        _, found = scanning.values(self.row_table, wanted, self._skipper)
-        return pyarrow.table({field: arrow_column(field, values) for field, values in found.items()})
+        fields = [fields] if isinstance(fields, str) else fields
+        wanted = list(dict.fromkeys([*self.row_table.fixed, *fields]))
+        _, columns = scanning.values(self.row_table, wanted, self.epoch, self._skipper)
+        return pyarrow.table({field: arrow_column(field, values) for field, values in columns.items()})
 
     def where(self, condition: Mapping[str, Any] | Callable[[Row], Any], columns: Columns = None) -> "ShardReader":
-        """The rows whose fields have these values, each given alone or as a list of choices.
+        """Keep the rows that meet a condition in this reader's epoch.
 
-        `condition` may also be a function of a row. That gets only `columns`, if they are given.
+        Args:
+            condition: A dict from each field to its value or to a list of choices, or else a function of a row.
+            columns: What the function gets. By default, every column is decoded for it.
+
+        Returns:
+            A reader of those rows. A later `set_epoch` does not choose them anew.
+
+        Raises:
+            UsageError: A field is unknown, or cannot have such a value.
         """
-        return self.over(queries.where(self.row_table, condition, columns, self._skipper))
+        return self.over(queries.where(self.row_table, condition, columns, self.epoch, self._skipper))
 
     def select(self, chosen: Iterable[Any]) -> "ShardReader":
-        """The rows with these keys or numbers, in that order, or those where a boolean mask is true."""
+        """Keep the rows with these keys or numbers, or those where a boolean mask is true.
+
+        Returns:
+            A reader of those rows, in the order given.
+
+        Raises:
+            UsageError: There is no such row, or the mask has another length.
+            NamingError: Several rows have a key.
+        """
         return self.over(select(self.row_table, chosen, self._keys))
 
     def partition(self, fractions: Sequence[float], by: str = "pose", seed: int = 0) -> list["ShardReader"]:
-        """Readers that share no pose, or no value of the field `by`. Appending poses later moves none of these.
+        """Split the rows, for example into training and validation. Appending poses later moves none of these.
 
-        Each value is placed by its own hash, so the sizes are the fractions only on average.
+        Args:
+            fractions: The size of each part. Each value is placed by its own hash, so these hold on average.
+            by: "pose", or the field whose values must each stay in one part.
+            seed: Another seed gives another split.
+
+        Returns:
+            A reader for each fraction.
+
+        Raises:
+            UsageError: The fractions do not add up to 1, or a row has no single value of `by`.
         """
-        return list(map(self.over, queries.partition(self.row_table, fractions, by, seed, self._skipper)))
+        parts = queries.partition(self.row_table, fractions, by, seed, self.epoch, self._skipper)
+        return list(map(self.over, parts))
 
     def labels(self) -> list[Any]:
-        """The label of each row, or None where it has none, from the indexes alone."""
-        return queries.row_values(self.row_table, queries.label_field(self.row_table), Skipper("error"))[1]
+        """Read the labels, from the indexes alone.
+
+        Returns:
+            The label of each row, or None where it has none.
+
+        Raises:
+            UsageError: The set has no labels.
+        """
+        field = queries.label_field(self.row_table)
+        _, labels = queries.row_values(self.row_table, field, self.epoch, Skipper("error"))
+        return labels
 
     def with_label(self, label: Any) -> "ShardReader":
-        """The rows with this one label, found from the indexes alone."""
-        return self.over(queries.with_label(self.row_table, label, self._skipper))
+        """Keep the rows with one label, found from the indexes alone.
+
+        Returns:
+            A reader of those rows.
+
+        Raises:
+            UsageError: The set has no labels, or none of this form.
+        """
+        return self.over(queries.with_label(self.row_table, label, self.epoch, self._skipper))
 
     def clips(self, length: int, step: int = 1, stride: int = 1) -> "ShardReader":
-        """Rows of `length` frames of one view, `step` apart, that start every `stride` frames and cross no gap.
+        """Group the frames of each view into clips, which cross no gap. Poses must be named like walk/7.
 
-        A row has `frames`, and a list in each column. Poses must be named like walk/7.
+        Args:
+            length: The frames in a clip.
+            step: How far apart they are.
+            stride: How far apart the clips start.
+
+        Returns:
+            A reader whose rows have `frames`, and a list in each column.
+
+        Raises:
+            UsageError: The rows are not stored views of such poses.
         """
-        return self.over(queries.clips(self.row_table, length, step, stride, self._skipper))
+        return self.over(queries.clips(self.row_table, length, step, stride, self.epoch, self._skipper))
 
     def join(self, other: "ShardReader") -> "ShardReader":
-        """These rows with the columns of `other` too, matched by key. They are None where it has no such row."""
+        """Add the columns of another reader, matched by key.
+
+        Returns:
+            A reader of these rows. The new columns are None where `other` has no such row.
+
+        Raises:
+            UsageError: Both have a column, or rows with one key are not the same view, pose or clip.
+        """
         if not isinstance(other, ShardReader) or other.transform:
             raise UsageError("join takes a ShardReader with no transform. Set that on the result.")
-        return self.over(Join(self.row_table, other.row_table))
+        return _combined([self, other], Join(self.row_table, other.row_table))
 
     def instances(self, geometry: Geometry | None = None) -> "ShardReader":
-        """A row for each person or animal of a view, but none for a crowd. Rows gain `instance`, from 0."""
-        return self.over(Instances(self.row_table, geometry, self._skipper))
+        """Make a row for each person or animal of a view, but none for a crowd.
+
+        Args:
+            geometry: Takes the place of the declared one.
+
+        Returns:
+            A reader whose rows also have `instance`, which counts from 0 in each view.
+
+        Raises:
+            UsageError: The geometry has no keypoints or boxes, or the rows are poses or clips.
+        """
+        return self.over(Instances(self.row_table, geometry, self.epoch, self._skipper))
 
     def crop(
         self,
@@ -293,10 +436,19 @@ class ShardReader:
         out: PathLike | None = None,
         page: int = 1,
     ) -> "PIL.Image.Image":
-        """A page of a contact sheet of views by modalities, which a notebook shows inline. `out` saves all pages.
+        """Draw a contact sheet of views by modalities, with the geometry on top.
 
-        `poses` are ids or names (default: the first pose). The geometry is drawn on top, or else just `keypoints`,
-        a field such as "npz.keypoints2d".
+        Args:
+            poses: Ids or names. By default, the first pose.
+            keypoints: A field such as "npz.keypoints2d", to draw in the place of the geometry.
+            out: A file to save all pages to.
+            page: The page to return, from 1.
+
+        Returns:
+            That page, which a notebook shows inline.
+
+        Raises:
+            UsageError: There is no such pose or page.
         """
         from ..view import contact_sheet
 
@@ -304,15 +456,33 @@ class ShardReader:
 
 
 def concat(readers: Iterable[ShardReader]) -> ShardReader:
-    """The rows of each reader in turn. They gain `source`: 0, 1, and so on. A column that a set lacks is None."""
-    readers = list(readers) if not isinstance(readers, (ShardReader, str)) else []
+    """Put the rows of several readers one after the other.
+
+    Returns:
+        A reader whose rows also have `source`: 0, 1, and so on. A column that a set lacks is None.
+
+    Raises:
+        UsageError: The readers differ in their kind of row, their transform or `on_bad_files`.
+    """
+    readers = [] if isinstance(readers, (ShardReader, str)) else list(readers)
     if not readers or not all(isinstance(reader, ShardReader) for reader in readers):
         raise UsageError("concat takes a list of ShardReaders, as in ps.concat([synthetic, real]).")
-    if len({(reader.transform, reader._mode) for reader in readers}) > 1:
+    if len({(reader.transform, reader._on_bad_files) for reader in readers}) > 1:
         raise UsageError(
             "The readers differ in transform or on_bad_files. Give all the same, or set transform on the result."
         )
-    return readers[0].over(Concat([reader.row_table for reader in readers]).check())
+    return _combined(readers, Concat([reader.row_table for reader in readers]).check())
+
+
+def _combined(readers: Sequence[ShardReader], table: RowTable) -> ShardReader:
+    """A reader of a table that was made from several. Its epoch is that of the readers whose rows depend on theirs."""
+    combined = readers[0].over(table)
+    epochs = [reader.epoch for reader in readers if reader.row_table.depends_on_epoch]
+    if epochs:
+        combined.set_epoch(epochs[0])
+    if len(set(epochs)) > 1:
+        warn(f"The readers are in the epochs {epochs}, and the result has one: {epochs[0]}. Call set_epoch on it.")
+    return combined
 
 
 def tables_of(
@@ -321,10 +491,9 @@ def tables_of(
     """The view rows of each split of a source, or of one split, or a reader's own rows under its split's name."""
     if isinstance(source, ShardReader):
         return {split or source.row_table.sets[0].split: source.row_table}
-    located = locate(source, **access)
-    shard_set = shard_sets.open_set(located)
-    tables: dict[str, RowTable] = {}
-    for name in [split] if split else shard_set.filled:
-        shards = readable(shard_set.split(name).shards, Skipper("error"), False)
-        tables[name] = StoredRows(located, name, ReadOptions(), describe(shard_set, name, shards))
-    return tables
+    return opening.open_splits(locate(source, **access), split)
+
+
+def epoch_of(source: "PathLike | Source | ShardReader") -> int:
+    """The epoch that goes with `tables_of`. The rows of a source that is no reader are the same in every epoch."""
+    return source.epoch if isinstance(source, ShardReader) else 0

@@ -1,1 +1,1 @@
-"""Tables of rows, and the queries that make one table from another."""
+"""Row tables: which rows exist, in what order, and where their members are. Nothing here decodes a file."""

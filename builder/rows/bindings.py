@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,9 @@ from ..errors import UsageError
 from ..geometry import arrays as views
 from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry, checked
-from ..read import decoding, fetching
-from ..read.decoding import Fetch, OpenFiles, Skipper
 from .columns import Column, resolve
 from .combined_rows import Concat, Join
-from .row_table import Location, Member, Row, RowTable, Subset
+from .row_table import Member, Row, RowTable, Subset
 
 Place = tuple[str, str]  # A queryable column, and a path inside it.
 
@@ -165,31 +163,9 @@ def of_rows(table: RowTable) -> Geometry | None:
     return found.pop() if len(found) == 1 else None
 
 
-def grouped_by(table: RowTable) -> str | None:
-    """What lists the items of a row: the `views` of a pose, or the `frames` of a clip."""
-    return next((name for name in ("views", "frames") if name in table.fixed), None)
-
-
 def split(row: Row, by: str | None, many: Iterable[str]) -> list[Row]:
     """A pose row as its views, and a clip as its frames. `many` are the columns with an item for each."""
     return [row | {name: row[name][at] for name in many} for at in range(len(row[by]))] if by else [row]
-
-
-class View(NamedTuple):
-    """One view for those who look at it: its row, with the hidden columns that have a role, and its geometry."""
-
-    number: int
-    epoch: int
-    row: Row
-    fixed: Row  # The part of the row that is no column. A column may be called `source` or `instance` too.
-    bound: Bound
-
-    @property
-    def geometry(self) -> Geometry:
-        return self.bound.declared
-
-    def arrays(self) -> Arrays:
-        return self.bound.arrays(self.row)
 
 
 ImageReader = Callable[[str, bytes], Any]  # Gets an image's extension and bytes, in the place of its decoder.
@@ -214,38 +190,6 @@ def read_by(cell: Any, read: ImageReader) -> Any:
     if type(cell) is list:
         return [read_by(item, read) for item in cell]
     return cell._replace(column=_read_by(cell.column, read)) if type(cell) is Member else cell
-
-
-def read_views(
-    table: RowTable,
-    numbers: Iterable[int],
-    found: Bindings,
-    epoch: int = 0,
-    names: Iterable[str] | None = None,
-    read_image: ImageReader | None = None,
-) -> Iterator[View]:
-    """The views of these rows with the columns `names`, by default those that are shown or have a role."""
-    with_roles = (name for bound in found.bounds() for name in bound.columns(most=1))
-    wanted = tuple(dict.fromkeys([*table.columns, *with_roles] if names is None else names))
-    many, unbound = [name for name in wanted if table.queryable[name].many], Bound(Geometry(), {}, ())
-    photos = {name for bound in found.bounds() for name in bound.columns(("image",))}
-    photos = {name for name in photos if name in wanted and not table.queryable[name].computed}
-
-    def value(member: Member, fetch: Fetch, files: OpenFiles) -> Any:
-        decoded = member if member.column.decode else member._replace(column=member.column.at(""))
-        return decoding.value(decoded, fetch, files)
-
-    def make(location: Location, fetch: Fetch) -> Row:
-        cells = {name: read_by(location.row[name], read_image) for name in photos} if read_image else {}
-        return decoding.row(Location(location.row | cells, location.steps), fetch, value)
-
-    by = grouped_by(table)
-    for number, row in Skipper("error").good(fetching.in_order(table, numbers, epoch, wanted), make):
-        for at, each in enumerate(split(row, by, many)):
-            if by:
-                each |= {"view": row[by][at], "key": f"{row['key']}{'/' if by == 'views' else ' frame '}{row[by][at]}"}
-            fixed = {name: each[name] for name in table.fixed}
-            yield View(number, epoch, each, fixed, next(iter(found.parts[found.at(number)]), unbound))
 
 
 def with_changes(table: RowTable, name: str, **changes: Any) -> Column:

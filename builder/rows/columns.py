@@ -25,6 +25,7 @@ class Column:
     codecs: Mapping[str, Codec]  # By extension.
     fields: Sequence[dict[str, Any]]  # As the schema has them, with paths from here. Empty if they are not known.
     computed: bool = False  # Its values are not simply those of the stored files, as after a crop.
+    borrowed: bool = False  # It has another name in the shards, or comes from a joined set.
 
     @property
     def has_own_decoders(self) -> bool:
@@ -32,17 +33,18 @@ class Column:
 
     def at(self, path: str) -> "Column":
         """The decoded value at a dotted path inside this column."""
-        fields = [
-            {**field, "path": field["path"][depth:]}
-            for field in self.fields
-            for depth in range(len(field["path"]) + 1)
-            if ".".join(map(str, field["path"][:depth])) == path
-        ]
+        fields = []
+        for field in self.fields:
+            for depth in range(len(field["path"]) + 1):
+                if ".".join(map(str, field["path"][:depth])) == path:
+                    fields.append({**field, "path": field["path"][depth:]})
         return replace(self, inside=".".join(filter(None, (self.inside, path))), decode=True, fields=fields)
 
     def may_have(self, path: str) -> bool:
-        opaque = any(field["dtype"] in ("object", "exr") for field in self.fields)
-        return opaque or not 0 < len(self.fields) < MOST_FIELDS or bool(self.at(path).fields)
+        """False only if the schema lists every key of the column, and not this one."""
+        is_opaque = any(field["dtype"] in ("object", "exr") for field in self.fields)
+        is_complete = 0 < len(self.fields) < MOST_FIELDS and not is_opaque
+        return not is_complete or bool(self.at(path).fields)
 
 
 def stored_columns(schema: Schema, by_pose: bool, decode: bool, decoders: Decoders | None) -> dict[str, Column]:
@@ -58,7 +60,9 @@ def as_mapping(columns: Iterable[str] | Mapping[str, str]) -> dict[str, str]:
     """From each name in a row to its field."""
     if isinstance(columns, Mapping):
         return dict(columns)
-    return {name: name for name in ([columns] if isinstance(columns, str) else columns)}
+    if isinstance(columns, str):
+        return {columns: columns}
+    return {name: name for name in columns}
 
 
 def resolve(field: str, columns: Mapping[str, Column], others: Iterable[str] = ()) -> tuple[str, str]:
@@ -69,17 +73,14 @@ def resolve(field: str, columns: Mapping[str, Column], others: Iterable[str] = (
         path = field[len(name) + 1 :]
         if not path or columns[name].may_have(path):
             return name, path
-    inner = (
-        schemas.field_name(name, each["path"])
-        for name in fitting or columns
-        for each in columns[name].fields
-        if each["path"] and None not in each["path"]
-    )
-    known = list(dict.fromkeys([*others, *columns, *inner]))
-    raise UsageError(f"There is no field {field!r}. The fields are {abbreviate(known, 40)}.")
+    known = [*others, *columns]
+    for name in fitting or columns:
+        paths = (inner["path"] for inner in columns[name].fields)
+        known += [schemas.field_name(name, path) for path in paths if path and None not in path]
+    raise UsageError(f"There is no field {field!r}. The fields are {abbreviate(list(dict.fromkeys(known)), 40)}.")
 
 
-def chosen(stored: Mapping[str, Column], wanted: Columns) -> dict[str, Column]:
+def chosen_columns(stored: Mapping[str, Column], wanted: Columns) -> dict[str, Column]:
     """The columns that `columns=` asks for."""
     columns = {}
     for name, field in as_mapping(list(stored) if wanted is None else wanted).items():
@@ -90,5 +91,6 @@ def chosen(stored: Mapping[str, Column], wanted: Columns) -> dict[str, Column]:
         source, path = resolve(field, stored)
         if path and not stored[source].decode:
             raise UsageError(f"The column {name!r} reaches inside a file, which needs decode=True.")
-        columns[name] = stored[source].at(path) if path else stored[source]
+        column = stored[source].at(path) if path else stored[source]
+        columns[name] = column if name == field else replace(column, borrowed=True)
     return columns

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,22 +13,31 @@ from ..errors import UsageError, abbreviate
 from ..lazy import lazy
 from ..shards.shard import Shard
 from .columns import Column
-from .row_table import UNNAMED, Location, Member, Names, Numbers, RowTable, Subset
+from .locations import Location, Member, Row
+from .pose_names import name_checksum
+from .row_table import UNNAMED, Names, Numbers, RowId, RowKind, RowTable, StoredSplit, Subset
+
+_NO_PARTNER = -1
 
 
 class Concat(RowTable):
-    """The rows of each table in turn. They gain `source`, and have None for the columns that their own set lacks."""
+    """The rows of each table in turn. They gain `source`, and have None for the columns that their own set lacks.
+
+    `source` is the position in the outermost `concat`. `RowId.sources` has the inner ones too.
+    """
 
     def __init__(self, parts: Sequence[RowTable]) -> None:
         self.parts = tuple(parts)
 
     def check(self) -> "Concat":
-        if len({("views" in part.fixed, "frames" in part.fixed) for part in self.parts}) > 1:
+        """Refuse parts whose rows cannot stand in one batch."""
+        if len({part.kind.items for part in self.parts}) > 1:
             raise UsageError("concat needs rows of one kind in all readers: views, poses or clips.")
         if any("source" in part.columns for part in self.parts):
             raise UsageError("concat needs the name 'source'. Rename that column with columns={...}.")
         for name in self.columns:
-            if len({(each.many, each.decode) for part in self.parts if (each := part.columns.get(name))}) > 1:
+            versions = [part.columns[name] for part in self.parts if name in part.columns]
+            if len({(column.many, column.decode) for column in versions}) > 1:
                 raise UsageError(
                     f"{name} is shared by a pose's views in one set and not in another, or decoded in only one. "
                     "Give it two names with columns={...}."
@@ -36,83 +45,120 @@ class Concat(RowTable):
         return self
 
     @lazy
+    def kind(self) -> RowKind:
+        """Samples, views and instances can be mixed. All rows then have the fields of the kind that has the most."""
+        kinds = {part.kind for part in self.parts}
+        for kind in (RowKind.INSTANCE, RowKind.VIEW):
+            if kind in kinds:
+                return kind
+        return self.parts[0].kind
+
+    @lazy
     def _starts(self) -> list[int]:
         return [0, *itertools.accumulate(map(len, self.parts))]
 
-    def _part(self, number: int) -> tuple[int, int]:
-        at = bisect.bisect_right(self._starts, number) - 1
-        return at, number - self._starts[at]
+    def _place(self, number: int) -> tuple[int, int]:
+        """The position of a row's part, and the row's number there."""
+        source = bisect.bisect_right(self._starts, number) - 1
+        return source, number - self._starts[source]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def locate(self, number: int, epoch: int, names: Names = None) -> Location:
-        at, inner = self._part(number)
-        row, steps = self.parts[at].locate(inner, epoch, names)
-        columns = self.columns if names is None else {n: self.queryable[n] for n in names if n in self.queryable}
-        return Location(
-            {name: row.get(name) for name in self.fixed} | _absent(columns, row) | row | {"source": at}, steps
-        )
+        source, inner = self._place(number)
+        row, steps = self.parts[source].locate(inner, epoch, names)
+        columns = self.columns if names is None else _only(self.queryable, names)
+        blank = dict.fromkeys(self.fixed) | _absent(columns, row, self.kind)
+        return Location(blank | row | {"source": source}, steps)
+
+    def identify(self, number: int) -> RowId:
+        source, inner = self._place(number)
+        identity = self.parts[source].identify(inner)
+        return identity._replace(sources=(source, *identity.sources))
+
+    def name_of(self, number: int) -> Member | None:
+        source, inner = self._place(number)
+        return self.parts[source].name_of(inner)
 
     def shard_of(self, number: int) -> Shard:
-        at, inner = self._part(number)
-        return self.parts[at].shard_of(inner)
+        source, inner = self._place(number)
+        return self.parts[source].shard_of(inner)
 
     def shard_starts(self) -> np.ndarray:
         starts = [start + part.shard_starts()[:-1] for part, start in zip(self.parts, self._starts, strict=False)]
         return np.append(np.concatenate(starts), len(self))
 
     def rows_of_pose(self, pose_id: int) -> Sequence[int]:
-        pairs = zip(self.parts, self._starts, strict=False)
-        return [start + number for part, start in pairs for number in part.rows_of_pose(pose_id)]
+        parts = zip(self.parts, self._starts, strict=False)
+        return [start + number for part, start in parts for number in part.rows_of_pose(pose_id)]
 
     def from_index(self, field: str) -> np.ndarray | None:
         if field == "source":
             return np.repeat(np.arange(len(self.parts)), np.diff(self._starts))
-        found = [values for part in self.parts if (values := part.from_index(field)) is not None]
-        return np.concatenate(found) if len(found) == len(self.parts) else None
+        arrays = []
+        for part in self.parts:
+            values = part.from_index(field)
+            if values is None:
+                return None
+            arrays.append(values)
+        return np.concatenate(arrays)
 
     @lazy
     def fixed(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*(name for part in self.parts for name in part.fixed), "source"]))
+        names = [name for part in self.parts for name in part.fixed]
+        return tuple(dict.fromkeys([*names, "source"]))
 
     @lazy
     def columns(self) -> Mapping[str, Column]:
-        return _merged([part.columns for part in self.parts])
+        return _merged(part.columns for part in self.parts)
 
     @lazy
     def queryable(self) -> Mapping[str, Column]:
-        return _merged([part.queryable for part in self.parts])
+        return _merged(part.queryable for part in self.parts)
 
-    @property
-    def sets(self) -> Sequence[Any]:
-        return [each for part in self.parts for each in part.sets]
+    @lazy
+    def sets(self) -> Sequence[StoredSplit]:
+        return [stored for part in self.parts for stored in part.sets]
 
     def order(self) -> tuple[Any, ...]:
         # The parts' rules come along, so that a partition of partitions draws new places.
-        return [part.fingerprint for part in self.parts], tuple(
-            rule for part in self.parts for rule in part.order()[-1]
-        )
+        rules = tuple(rule for part in self.parts for rule in part.order()[-1])
+        return [part.order_fingerprint for part in self.parts], rules
+
+    def choices(self) -> tuple[Any, ...]:
+        choices = tuple(part.choices() for part in self.parts)
+        return choices if any(choices) else ()
 
     def content(self) -> tuple[Any, ...]:
         return tuple(part.content() for part in self.parts)
 
 
-def _absent(columns: Mapping[str, Column], row: Mapping[str, Any]) -> dict[str, Any]:
-    items = len(row.get("views") or row.get("frames") or ())
+def _only(columns: Mapping[str, Column], names: Iterable[str]) -> dict[str, Column]:
+    return {name: columns[name] for name in names if name in columns}
+
+
+def _absent(columns: Mapping[str, Column], row: Row, kind: RowKind) -> Row:
+    """The cells of a row that has no file in these columns."""
+    items = len(row[kind.items]) if kind.items else 0
     return {name: [None] * items if column.many else None for name, column in columns.items()}
 
 
-def _merged(parts: Sequence[Mapping[str, Column]]) -> dict[str, Column]:
+def _merged(parts: Iterable[Mapping[str, Column]]) -> dict[str, Column]:
+    """The columns of all parts. One that several parts have describes the values of each."""
     merged: dict[str, Column] = {}
-    for name, column in (item for part in parts for item in part.items()):
-        if (known := merged.setdefault(name, column)) is not column:
+    for columns in parts:
+        for name, column in columns.items():
+            known = merged.setdefault(name, column)
+            if known is column:
+                continue
             merged[name] = replace(
                 known,
                 inside=known.inside or column.inside,
                 codecs={**column.codecs, **known.codecs},
                 fields=[*known.fields, *column.fields] if known.fields and column.fields else (),
                 computed=known.computed or column.computed or known.has_own_decoders != column.has_own_decoders,
+                borrowed=known.borrowed or column.borrowed,
             )
     return merged
 
@@ -124,48 +170,54 @@ class Join(Subset):
         super().__init__(left, np.arange(len(left)), UNNAMED)
         if any(column.computed for column in right.columns.values()):
             raise UsageError("Crops and instances cannot be joined to other rows. Join first, and make them then.")
-        taken = {*left.columns, *left.fixed, *(name for name, column in left.queryable.items() if column.computed)}
-        if both := [name for name in right.columns if name in taken]:
-            raise UsageError(f"Both sets have the column {abbreviate(both)}. Rename or leave out one with columns=.")
+        computed = [name for name, column in left.queryable.items() if column.computed]
+        taken = {*left.columns, *left.fixed, *computed}
+        in_both = [name for name in right.columns if name in taken]
+        if in_both:
+            raise UsageError(f"Both sets have the column {abbreviate(in_both)}. Rename or leave out one with columns=.")
         if set(left.fixed) - {"source", "instance"} != set(right.fixed) - {"source"}:
             raise UsageError(f"join needs rows of one kind, and these have {left.fixed} and {right.fixed}.")
-        self.right, self._partners = right, Numbers(_partners(left, right))
+        self.right = right
+        self._partners = Numbers(_partners(left, right))
 
     def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         row, steps = self.parent.locate(number, epoch, names)
-        added = {
-            name: self.added[name] for name in (self.right.columns if names is None else names) if name in self.added
-        }
-        row |= _absent(added, row)
-        if (partner := self._partners.array.item(number)) < 0 or not added:
+        added = _only(self.added, self.right.columns if names is None else names)
+        row |= _absent(added, row, self.kind)
+        partner = self._partners.array.item(number)
+        if partner == _NO_PARTNER or not added:
             return Location(row, steps)
         other = self.right.locate(partner, epoch, names).row
-        positions = {view: at for at, view in enumerate(other.get("views", ()))}
         for name, column in added.items():
-            by_view = column.many and "views" in row
-            row[name] = (
-                [other[name][positions[v]] if v in positions else None for v in row["views"]]
-                if by_view
-                else other[name]
-            )
+            if column.many and self.kind is RowKind.POSE:
+                by_view = dict(zip(other["views"], other[name], strict=True))
+                row[name] = [by_view.get(view) for view in row["views"]]
+            else:
+                row[name] = other[name]
         return Location(row, steps)
+
+    def name_of(self, number: int) -> Member | None:
+        if "name" not in self.added:
+            return self.parent.name_of(number)
+        partner = self._partners.array.item(number)
+        return None if partner == _NO_PARTNER else self.right.name_of(partner)
 
     @lazy
     def added(self) -> Mapping[str, Column]:
         """The other table's columns, and its hidden ones where this table has none of that name."""
         hidden = {name: column for name, column in self.right.queryable.items() if name not in self.parent.queryable}
-        return hidden | dict(self.right.columns)
+        return {name: replace(column, borrowed=True) for name, column in {**hidden, **self.right.columns}.items()}
 
     @lazy
     def columns(self) -> Mapping[str, Column]:
-        return {**self.parent.columns, **self.right.columns}
+        return {**self.parent.columns, **_only(self.added, self.right.columns)}
 
     @lazy
     def queryable(self) -> Mapping[str, Column]:
         return {**self.parent.queryable, **self.added}
 
-    @property
-    def sets(self) -> Sequence[Any]:
+    @lazy
+    def sets(self) -> Sequence[StoredSplit]:
         return [*self.parent.sets, *self.right.sets]
 
     def content(self) -> tuple[Any, ...]:
@@ -173,65 +225,100 @@ class Join(Subset):
 
 
 def _partners(left: RowTable, right: RowTable) -> list[int]:
-    by = ("key", "source") if "source" in left.fixed and "source" in right.fixed else ("key",)
-    theirs: dict[tuple[Any, ...], int] = {}
+    """For each row of `left`, the row of `right` that is the same view, pose or clip."""
+    depths = _shared_depths(left, right)
+
+    def match_key(identity: RowId) -> tuple[str, tuple[int, ...]]:
+        depth = depths.get(identity.sources[0], 1) if depths and identity.sources else 0
+        return identity.key, identity.sources[:depth]
+
+    candidates: dict[tuple[str, tuple[int, ...]], int] = {}
     for number in range(len(right)):
-        row = right.locate(number, 0, ()).row
-        if theirs.setdefault(tuple(row[name] for name in by), number) != number:
-            raise UsageError(f"{right.label} has the key {row['key']} twice, so rows cannot be joined to it.")
-    partners, sources = [], dict[int, Any]()
+        identity = right.identify(number)
+        if candidates.setdefault(match_key(identity), number) != number:
+            raise UsageError(f"{right.label} has the key {identity.key} twice, so rows cannot be joined to it.")
+
+    partners = []
+    claimed_by: dict[int, tuple[int, ...]] = {}
     for number in range(len(left)):
-        row = left.locate(number, 0, ("name",)).row
-        partners.append(partner := theirs.get(tuple(row[name] for name in by), -1))
-        if partner < 0:
+        identity = left.identify(number)
+        partner = candidates.get(match_key(identity), _NO_PARTNER)
+        partners.append(partner)
+        if partner == _NO_PARTNER:
             continue
-        if sources.setdefault(partner, row.get("source")) != row.get("source"):
-            raise UsageError(f"Several sources have the key {row['key']}. Join each set first, and concat them then.")
-        if len({_checksum(each.get("name")) for each in (row, right.locate(partner, 0, ("name",)).row)} - {None}) > 1:
+        if claimed_by.setdefault(partner, identity.sources) != identity.sources:
+            raise UsageError(f"Several sources have the key {identity.key}. Join each set first, and concat them then.")
+        if identity.frame_keys != right.identify(partner).frame_keys:
             raise UsageError(
-                f"{row['key']} has another name in {right.label}, so it is another pose. "
+                f"The clip {identity.key} has other frames in {right.label}. Join the views, and make clips then."
+            )
+        names = {name_checksum(left, number), name_checksum(right, partner)} - {None}
+        if len(names) > 1:
+            raise UsageError(
+                f"{identity.key} has another name in {right.label}, so it is another pose. "
                 "Write that set with the pose ids of this one."
             )
     return partners
 
 
-def _checksum(cell: Any) -> int | None:
-    return cell.shard.index.checksums[cell.number] if type(cell) is Member and cell.shard.index.checked else None
+def _nesting(table: RowTable) -> tuple[Any, ...]:
+    """The shape of the concats in a table: () for one set, and else the shape of each part."""
+    while isinstance(table, Subset):
+        table = table.parent
+    return tuple(map(_nesting, table.parts)) if isinstance(table, Concat) else ()
+
+
+def _shared_depths(left: RowTable, right: RowTable) -> dict[int, int | None]:
+    """Two concats are joined part by part. This gives for each part how many of its rows' `sources` must agree."""
+    ours, theirs = _nesting(left), _nesting(right)
+    if not ours or not theirs:
+        return {}
+    nested = any(ours) or any(theirs)
+    unlike_parts = any(one and other and one != other for one, other in zip(ours, theirs, strict=False))
+    if unlike_parts or (nested and len(ours) != len(theirs)):
+        raise UsageError(
+            "The two concats are nested differently, so it is not clear which sets belong together. "
+            "Join each set first, and concat them then."
+        )
+    return {source: None if one == other else 1 for source, (one, other) in enumerate(zip(ours, theirs, strict=False))}
 
 
 class Clips(Subset):
     """Rows of consecutive frames of one view. `key` and `pose_id` are those of the first frame."""
 
     def __init__(
-        self, parent: RowTable, tracks: Sequence[Any], frames: Sequence[int], length: int, step: int, stride: int
+        self, parent: RowTable, tracks: Iterable[Mapping[int, int]], length: int, step: int, stride: int
     ) -> None:
-        """`tracks` has a value for each row of the parent, which is equal for the rows of one view of one sequence."""
-        by_track: dict[Any, dict[int, int]] = {}
-        for number, (track, frame) in enumerate(zip(tracks, frames, strict=True)):
-            if track is not None and by_track.setdefault(track, {}).setdefault(frame, number) != number:
-                raise UsageError(f"Frame {frame} of {track} is there twice, so its clips are not clear.")
+        """A track is one view of one sequence. It has the parent's row for each of its frames."""
         clips = []
-        for rows in by_track.values():
-            ordered = sorted(rows)
-            # A sequence that was stored at every fifth frame has no gaps for step=5.
-            spacing = math.gcd(step, *(later - earlier for earlier, later in itertools.pairwise(ordered)))
-            gaps = [at for at in range(1, len(ordered)) if ordered[at] - ordered[at - 1] != spacing]
-            for run in (ordered[start:end] for start, end in itertools.pairwise([0, *gaps, len(ordered)])):
-                starts = run[: max(len(run) - (length - 1) * step // spacing, 0) : -(-stride // spacing)]
-                clips += [[rows[start + n * step] for n in range(length)] for start in starts]
-        table = np.array(sorted(clips), np.int64).reshape(-1, length)
-        self._rows, self._step = Numbers(table), step
-        self._first_frames = Numbers([frames[number] for number in table[:, 0].tolist()])
-        super().__init__(parent, table[:, 0], self._rows)
+        for track in tracks:
+            for first in _first_frames(sorted(track), length, step, stride):
+                clips.append(([track[first + offset * step] for offset in range(length)], first))
+        clips.sort()
+        self._frame_rows = Numbers(np.reshape([rows for rows, _ in clips], (-1, length)))
+        self._first_frames = Numbers([first for _, first in clips])
+        self._step = step
+        super().__init__(parent, self._frame_rows.array[:, 0], self._frame_rows)
+
+    @property
+    def kind(self) -> RowKind:
+        return RowKind.CLIP
+
+    @property
+    def length(self) -> int:
+        return int(self._frame_rows.array.shape[1])
 
     def locate(self, number: int, epoch: int, names: Names = None) -> Location:
-        rows = [self.parent.locate(each, epoch, names).row for each in self._rows.array[number].tolist()]
+        frames = [self.parent.locate(row, epoch, names).row for row in self._frame_rows.array[number].tolist()]
+        fixed = self.parent.fixed
+        row = {name: cell if name in fixed else [frame[name] for frame in frames] for name, cell in frames[0].items()}
         first = self._first_frames.array.item(number)
-        row = {
-            name: value if name in self.parent.fixed else [each[name] for each in rows]
-            for name, value in rows[0].items()
-        }
-        return Location(row | {"frames": list(range(first, first + len(rows) * self._step, self._step))})
+        row["frames"] = list(range(first, first + self.length * self._step, self._step))
+        return Location(row)
+
+    def identify(self, number: int) -> RowId:
+        frames = [self.parent.identify(row) for row in self._frame_rows.array[number].tolist()]
+        return frames[0]._replace(frame_keys=tuple(frame.key for frame in frames))
 
     def from_index(self, field: str) -> np.ndarray | None:
         return self._first_frames.array if field == "frame" else super().from_index(field)
@@ -247,3 +334,16 @@ class Clips(Subset):
     @lazy
     def queryable(self) -> Mapping[str, Column]:
         return {name: replace(column, many=True) for name, column in self.parent.queryable.items()}
+
+    def content(self) -> tuple[Any, ...]:
+        return super().content(), repr(self._first_frames), self._step
+
+
+def _first_frames(frames: list[int], length: int, step: int, stride: int) -> Iterator[int]:
+    """The frames of one track at which a clip starts. `frames` is sorted."""
+    # A sequence that was stored at every fifth frame has no gaps for step=5.
+    spacing = math.gcd(step, *(later - earlier for earlier, later in itertools.pairwise(frames)))
+    gaps = [position for position in range(1, len(frames)) if frames[position] - frames[position - 1] != spacing]
+    span = (length - 1) * step // spacing
+    for start, end in itertools.pairwise([0, *gaps, len(frames)]):
+        yield from frames[start : max(end - span, start) : math.ceil(stride / spacing)]

@@ -8,73 +8,115 @@ from typing import Any
 import numpy as np
 
 from ..errors import NamingError, UsageError, abbreviate
+from ..lazy import lazy
 from ..shards.indexing import checksum
-from .row_table import Member, RowTable, Subset
+from .pose_names import name_checksum
+from .row_table import RowKind, RowTable, Subset
+
+_POSE_KEY = re.compile(r"pose_([0-9]{1,18})(/.+)?", re.DOTALL)
+_FEW_VIEWS = 16  # The keys of a pose with more rows than this are remembered, and not searched again.
 
 
 class Keys:
+    """The lookups of one table. What it has to search for, it indexes once, so many lookups take linear time."""
+
     def __init__(self, table: RowTable) -> None:
-        self._table, self._rows = table, len(table)
-        self._all: dict[str, list[int]] | None = None
+        self._table = table
+        self._length = len(table)
+        self._large_poses: dict[int, dict[str, list[int]]] = {}
 
     def number(self, item: Any) -> int:
-        if not hasattr(item, "__index__") and isinstance(key := as_python(item), str):
-            return self._of_key(key)
-        if not -self._rows <= (at := operator.index(item)) < self._rows:
-            raise IndexError(f"Row {at} is out of range: there are {self._rows}.")
-        return at % self._rows
+        """The row with this key or this number, which may count from the end."""
+        if not hasattr(item, "__index__"):
+            key = as_python(item)
+            if isinstance(key, str):
+                return self._of_key(key)
+        number = operator.index(item)
+        if not -self._length <= number < self._length:
+            raise IndexError(f"Row {number} is out of range: there are {self._length}.")
+        return number % self._length
 
-    def _of_key(self, item: str) -> int:
+    def _of_key(self, key: str) -> int:
         table = self._table
-        pose = re.fullmatch(r"pose_([0-9]{1,18})(/.+)?", item, re.DOTALL)
-        if pose and not any(each.opened.flat for each in table.sets):
-            key = f"pose_{int(pose[1]):06d}{pose[2] or ''}"
-            found = [n for n in table.rows_of_pose(int(pose[1])) if table.locate(n, 0, ()).row["key"] == key]
-        else:
-            found = self._by_key().get(item, [])
-        if len({(table.shard_of(number), table.locate(number, 0, ()).row.get("source")) for number in found}) > 1:
-            shards = [table.shard_of(number).label for number in found]
-            raise NamingError(f"The key {item} is in {abbreviate(shards)}. Ask by row number.")
-        if "instance" in table.fixed and len({table.locate(n, 0, ()).row["instance"] for n in found}) > 1:
-            raise NamingError(f"{item} has several instances. Ask by row number, or use where({{'key': ...}}).")
-        if not found:
-            raise KeyError(f"There is no row {item!r} with rows={'pose' if 'views' in table.fixed else 'view'!r}.")
-        return found[0]
+        numbers = self._rows_with_key(key)
+        if not numbers:
+            rows = "pose" if table.kind is RowKind.POSE else "view"
+            raise KeyError(f"There is no row {key!r} with rows={rows!r}.")
+        if len(numbers) > 1:
+            places = {(table.shard_of(number), table.identify(number).sources): None for number in numbers}
+            if len(places) > 1:
+                shards = [shard.label for shard, _ in places]
+                raise NamingError(f"The key {key} is in {abbreviate(shards)}. Ask by row number.")
+            if len({table.identify(number).instance for number in numbers}) > 1:
+                raise NamingError(f"{key} has several instances. Ask by row number, or use where({{'key': ...}}).")
+        return numbers[0]
 
-    def _by_key(self) -> dict[str, list[int]]:
-        if self._all is None:
-            keys: dict[str, list[int]] = {}
-            for number in range(len(self._table)) if any(each.opened.flat for each in self._table.sets) else ():
-                keys.setdefault(self._table.locate(number, 0, ()).row["key"], []).append(number)
-            self._all = keys
-        return self._all
+    def _rows_with_key(self, key: str) -> list[int]:
+        if self._has_samples:
+            return self._all_keys.get(key, [])
+        match = _POSE_KEY.fullmatch(key)
+        if match is None:
+            return []
+        pose_id = int(match[1])
+        keys = self._large_poses.get(pose_id)
+        if keys is None:
+            numbers = self._table.rows_of_pose(pose_id)
+            keys = self._by_key(numbers)
+            if len(numbers) > _FEW_VIEWS:
+                self._large_poses[pose_id] = keys
+        return keys.get(f"pose_{pose_id:06d}{match[2] or ''}", [])
+
+    @lazy
+    def _has_samples(self) -> bool:
+        return any(stored.opened.flat for stored in self._table.sets)
+
+    @lazy
+    def _all_keys(self) -> dict[str, list[int]]:
+        return self._by_key(range(self._length))
+
+    def _by_key(self, numbers: Iterable[int]) -> dict[str, list[int]]:
+        keys: dict[str, list[int]] = {}
+        for number in numbers:
+            keys.setdefault(self._table.identify(number).key, []).append(number)
+        return keys
 
     def of_pose(self, pose: int | str) -> Sequence[int]:
         """The rows of the pose with this id or name."""
-        table, pose = self._table, pose if hasattr(pose, "__index__") else as_python(pose)
-        numbers = self._named(pose) if isinstance(pose, str) else table.rows_of_pose(operator.index(pose))
+        if not hasattr(pose, "__index__"):
+            pose = as_python(pose)
+        numbers = self._named(pose) if isinstance(pose, str) else self._table.rows_of_pose(operator.index(pose))
         if not numbers:
             raise KeyError(f"There is no pose {pose} in these rows.")
-        rows = [table.locate(number, 0, ()).row for number in numbers]
-        if len({(row["pose_id"], row.get("source")) for row in rows}) > 1:
+        if len({self._table.identify(number).pose for number in numbers}) > 1:
             raise NamingError(f"Several poses are called {pose}. Choose one with where(), or by its id.")
         return numbers
 
+    @lazy
+    def _name_checksums(self) -> tuple[np.ndarray, np.ndarray]:
+        """The checksums of all rows' names in rising order, and the row of each."""
+        checksums, numbers = [], []
+        if "name" in self._table.queryable and self._table.has_poses:
+            for number in range(self._length):
+                digest = name_checksum(self._table, number)
+                if digest is not None:
+                    checksums.append(digest)
+                    numbers.append(number)
+        array = np.array(checksums, np.uint64)
+        order = np.argsort(array, kind="stable")
+        return array[order], np.array(numbers, np.int64)[order]
+
     def _named(self, name: str) -> list[int]:
-        """The checksums spare reading the other names."""
-        table, wanted = self._table, name.encode(errors="replace")
-        digest, found = checksum(wanted), []
-        for number in range(len(table)) if "name" in table.queryable and "pose_id" in table.fixed else ():
-            cell = table.locate(number, 0, ("name",)).row["name"]
-            if type(cell := cell[0] if type(cell) is list else cell) is Member:
-                index = cell.shard.index
-                likely = not index.checked or index.checksums[cell.number] == digest
-                found += [number] * (likely and cell.shard.read(cell.number) == wanted)
-        if not found:
+        wanted = name.encode(errors="replace")
+        digest = np.uint64(checksum(wanted))
+        checksums, numbers = self._name_checksums
+        likely = numbers[np.searchsorted(checksums, digest, "left") : np.searchsorted(checksums, digest, "right")]
+        members = {number: self._table.name_of(number) for number in likely.tolist()}
+        right = {member for member in set(members.values()) if member and member.shard.read(member.number) == wanted}
+        if not right:
             raise KeyError(
                 f"No pose is named {name!r}. Give a name, an id such as 12, or to the command a range such as 12-15."
             )
-        return found
+        return [number for number, member in members.items() if member in right]
 
 
 def as_python(value: Any) -> Any:
@@ -83,16 +125,23 @@ def as_python(value: Any) -> Any:
     return convert() if convert else value
 
 
+def _is_id_or_text(item: Any) -> bool:
+    return isinstance(item, (int, str)) and not isinstance(item, bool)
+
+
 def listed(poses: Any) -> list[Any]:
     """One id or name, or several in any container, each once."""
     poses = as_python(poses)
-    items = list(map(as_python, poses)) if isinstance(poses, Iterable) and not isinstance(poses, str) else [poses]
-    if wrong := [item for item in items if isinstance(item, bool) or not isinstance(item, (int, str))]:
-        raise UsageError(f"A pose is given by its id, a whole number, or by its name, and {wrong[0]!r} is neither.")
+    is_container = isinstance(poses, Iterable) and not isinstance(poses, str)
+    items = list(map(as_python, poses)) if is_container else [poses]
+    for item in items:
+        if not _is_id_or_text(item):
+            raise UsageError(f"A pose is given by its id, a whole number, or by its name, and {item!r} is neither.")
     return list(dict.fromkeys(items))
 
 
 def select(table: RowTable, chosen: Any, keys: Keys) -> Subset:
+    """The rows with these keys or numbers, or those where a mask is true."""
     chosen = as_python(chosen)
     if not isinstance(chosen, Iterable) or isinstance(chosen, str):
         raise UsageError(f"select takes a list of keys or of row numbers, or a boolean mask, and this is {chosen!r}.")
@@ -101,8 +150,9 @@ def select(table: RowTable, chosen: Any, keys: Keys) -> Subset:
         if len(items) != len(table):
             raise UsageError(f"The mask has {len(items):,} values, and there are {len(table):,} rows.")
         return Subset(table, np.flatnonzero(items))
-    if wrong := [item for item in items if isinstance(item, bool) or not isinstance(item, (str, int))]:
-        raise UsageError(f"select takes keys, row numbers or a mask of booleans, and {wrong[0]!r} fits none.")
+    for item in items:
+        if not _is_id_or_text(item):
+            raise UsageError(f"select takes keys, row numbers or a mask of booleans, and {item!r} fits none.")
     try:
         return Subset(table, [keys.number(item) for item in items])
     except LookupError as error:

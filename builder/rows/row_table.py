@@ -1,44 +1,85 @@
 """`RowTable`: which rows exist, in what order, and where their members are.
 
-Reading a row has three steps. `RowTable.locate` gives its `Location` from the indexes, `fetching` gets the bytes of
-its members, and `decoding` puts values in their place. Filtering, joining and grouping each give a new table.
+Reading a row has three steps. `RowTable.locate` gives its `Location` from the indexes, `read.fetching` gets the bytes
+of its members, and `read.decoding` puts values in their place. Filtering, joining and grouping each give a new table.
 """
 
+import enum
 import hashlib
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..format.manifest import Manifest
+from ..format.schema import Schema
 from ..lazy import eager_state, lazy
 from ..shards.shard import Shard
+from ..storage.source import Source
 from .columns import Column
+from .locations import Location as Location
+from .locations import Member as Member
+from .locations import Row as Row
+from .options import ReadOptions
 
-Row = dict[str, Any]
 Names = tuple[str, ...] | None
 
 
-class Member(NamedTuple):
-    """A file that stands in a row until it is decoded."""
+class RowKind(enum.Enum):
+    """What one row of a table stands for."""
 
-    shard: Shard
-    number: int
-    column: Column
+    VIEW = "view"  # One camera's files of one pose.
+    POSE = "pose"  # All views of a pose.
+    CLIP = "clip"  # Consecutive frames of one view.
+    INSTANCE = "instance"  # One person or animal of a view or a sample.
+    SAMPLE = "sample"  # The files that share a name, in a tar that has no poses.
+
+    @property
+    def items(self) -> str | None:
+        """The field that lists the items of such a row, or None if the row is a single picture."""
+        return {RowKind.POSE: "views", RowKind.CLIP: "frames"}.get(self)
 
 
-class Location(NamedTuple):
-    """A row with a `Member` in the place of each value, and the steps, such as a crop, that follow decoding."""
+class RowId(NamedTuple):
+    """Equal for two rows of a table only if they are the same row. It does not depend on the epoch."""
 
-    row: Row
-    steps: tuple[Callable[[Row], Row], ...] = ()
+    key: str
+    pose_id: int | None = None
+    sources: tuple[int, ...] = ()  # The position in each `concat` that the row has passed, from the outermost in.
+    instance: int | None = None
+    frame_keys: tuple[str, ...] = ()  # For a clip, the key of each of its frames.
 
-    def members(self) -> Iterator[Member]:
-        for value in self.row.values():
-            for item in value if type(value) is list else (value,):
-                if type(item) is Member:
-                    yield item
+    @property
+    def pose(self) -> tuple[tuple[int, ...], int | str]:
+        """Equal for the views and instances of one pose. A sample counts as a pose of its own."""
+        return self.sources, self.key if self.pose_id is None else self.pose_id
+
+
+class Opened(NamedTuple):
+    """The shards of a split in row order, and what their set says of them."""
+
+    shards: Sequence[Shard]
+    schema: Schema
+    flat: bool  # The tars hold samples, and no poses.
+    manifest: Manifest
+    identity: str
+    skipped: int = 0  # The rows of the shards that `on_bad_files` left out.
+
+
+class StoredSplit(Protocol):
+    """What a table tells of a split that its rows come from. `StoredRows` is the one class that has it."""
+
+    source: Source
+    split: str
+    options: ReadOptions
+
+    @property
+    def opened(self) -> Opened: ...
+
+    @property
+    def manifest(self) -> Manifest: ...
 
 
 class RowTable(ABC):
@@ -53,9 +94,21 @@ class RowTable(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
 
+    @property
+    @abstractmethod
+    def kind(self) -> RowKind: ...
+
     @abstractmethod
     def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         """A row with its `columns`. A query gives the `names` of the `queryable` columns that it needs instead."""
+
+    @abstractmethod
+    def identify(self, number: int) -> RowId:
+        """Which row this is. Whatever groups, matches or counts rows goes by this, and not by `key` alone."""
+
+    @abstractmethod
+    def name_of(self, number: int) -> Member | None:
+        """The file that holds the name of a row's pose, if there is one."""
 
     @abstractmethod
     def shard_of(self, number: int) -> Shard:
@@ -66,7 +119,8 @@ class RowTable(ABC):
         """The first row of each run of rows from one shard, and then the number of rows."""
 
     @abstractmethod
-    def rows_of_pose(self, pose_id: int) -> Sequence[int]: ...
+    def rows_of_pose(self, pose_id: int) -> Sequence[int]:
+        """The rows with this pose id. After a `concat`, they may belong to several poses."""
 
     @abstractmethod
     def from_index(self, field: str) -> np.ndarray | None:
@@ -88,31 +142,70 @@ class RowTable(ABC):
 
     @property
     @abstractmethod
-    def sets(self) -> Sequence[Any]:
-        """The `StoredRows` that the rows come from."""
+    def sets(self) -> Sequence[StoredSplit]:
+        """The splits that the rows and their columns come from."""
 
     @abstractmethod
     def order(self) -> tuple[Any, ...]:
-        """What decides the rows and their order. Saved sampler states hold a hash of its `repr`, so that is fixed."""
+        """What decides the rows and their order. Its last item is the tuple of the rules of all subsets.
+
+        Saved sampler states hold a hash of its `repr`, so that must never change.
+        """
+
+    @abstractmethod
+    def choices(self) -> tuple[Any, ...]:
+        """The row numbers of those subsets whose rule in `order` could also have chosen other rows."""
 
     @abstractmethod
     def content(self) -> tuple[Any, ...]:
-        """What decides the rows' values too, for the cache of `datasets`."""
+        """What decides the rows' values too, for the cache of `datasets`. It holds users' functions as they are."""
+
+    @property
+    def has_poses(self) -> bool:
+        """Whether rows have a `pose_id`. In a `concat` of poses and samples, it is None for the samples."""
+        return "pose_id" in self.fixed
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the rows have passed a `concat`, so that two of them may have one key."""
+        return "source" in self.fixed
+
+    @property
+    def is_cropped(self) -> bool:
+        return "crop" in self.queryable and self.queryable["crop"].computed
+
+    @property
+    def depends_on_epoch(self) -> bool:
+        """Whether another epoch may give other values, as crops and drawn views do."""
+        drawn = (stored.options.chosen_views for stored in self.sets if stored.options.rows == "pose")
+        return self.is_cropped or any(views and views.count for views in drawn)
 
     @property
     def geometry(self) -> dict[str, Any] | None:
         """As a manifest declares it, if all sets that have one agree. Its fields name stored columns."""
-        declared = [each.manifest.geometry for each in self.sets if each.manifest.geometry]
-        return declared[0] if declared and all(each == declared[0] for each in declared) else None
+        declared = [stored.manifest.geometry for stored in self.sets if stored.manifest.geometry]
+        if declared and all(geometry == declared[0] for geometry in declared):
+            return declared[0]
+        return None
 
     @property
     def label(self) -> str:
-        return " and ".join(dict.fromkeys(each.source.label for each in self.sets))
+        return " and ".join(dict.fromkeys(stored.source.label for stored in self.sets))
 
     @lazy
     def fingerprint(self) -> str:
         """Names the rows and their order, wherever the files are stored."""
-        return hashlib.sha256(repr(self.order()).encode()).hexdigest()[:16]
+        choices = self.choices()
+        return _digest((self.order(), choices)) if choices else self.order_fingerprint
+
+    @lazy
+    def order_fingerprint(self) -> str:
+        """The fingerprint without `choices`, as the states of earlier releases have it."""
+        return _digest(self.order())
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 class Numbers:
@@ -122,24 +215,33 @@ class Numbers:
         self.array = np.asarray(numbers, np.int64)
 
     def __getstate__(self) -> tuple[bytes, tuple[int, ...]]:
-        return zlib.compress(np.diff(self.array.ravel(), prepend=0).tobytes(), 6), self.array.shape
+        differences = np.diff(self.array.ravel(), prepend=0)
+        return zlib.compress(differences.tobytes(), 6), self.array.shape
 
     def __setstate__(self, state: tuple[bytes, tuple[int, ...]]) -> None:
-        self.array = np.cumsum(np.frombuffer(zlib.decompress(state[0]), np.int64)).reshape(state[1])
+        compressed, shape = state
+        differences = np.frombuffer(zlib.decompress(compressed), np.int64)
+        self.array = np.cumsum(differences).reshape(shape)
 
     def __repr__(self) -> str:
         return f"Numbers({self.array.shape}, {hashlib.sha256(self.array.astype('<i8').tobytes()).hexdigest()})"
 
 
+UNNAMED = ...  # The rule of a subset that adds nothing to its parent's fingerprint.
+
+
 class Subset(RowTable):
     """Rows of another table, in any order. Tables that group or change rows build on it.
 
-    `rule` says how the rows were chosen, for the fingerprint. Without one, the numbers themselves do.
+    `rule` says how the rows were chosen, for the fingerprint. Without one, the numbers themselves do. If the same rule
+    could choose other rows of the same parent, as one on a renamed column can, `ambiguous` adds the numbers too.
     """
 
-    def __init__(self, parent: RowTable, numbers: Any, rule: object = None) -> None:
-        self.parent, self._numbers = parent, Numbers(numbers)
+    def __init__(self, parent: RowTable, numbers: Any, rule: object = None, ambiguous: bool = False) -> None:
+        self.parent = parent
+        self._numbers = Numbers(numbers)
         self.rule = self._numbers if rule is None else rule
+        self._ambiguous = ambiguous
 
     @property
     def numbers(self) -> np.ndarray:
@@ -149,8 +251,18 @@ class Subset(RowTable):
     def __len__(self) -> int:
         return len(self.numbers)
 
+    @property
+    def kind(self) -> RowKind:
+        return self.parent.kind
+
     def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         return self.parent.locate(self.numbers.item(number), epoch, names)
+
+    def identify(self, number: int) -> RowId:
+        return self.parent.identify(self.numbers.item(number))
+
+    def name_of(self, number: int) -> Member | None:
+        return self.parent.name_of(self.numbers.item(number))
 
     def shard_of(self, number: int) -> Shard:
         return self.parent.shard_of(self.numbers.item(number))
@@ -163,13 +275,17 @@ class Subset(RowTable):
         return np.append(np.flatnonzero(np.diff(shards, prepend=-1)), len(numbers))
 
     @lazy
-    def _sorter(self) -> np.ndarray:
-        return np.argsort(self.numbers, kind="stable")
+    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
+        """The parent's numbers in rising order, and the row of this table that each belongs to."""
+        rows = np.argsort(self.numbers, kind="stable")
+        return self.numbers[rows], rows
 
     def rows_of_pose(self, pose_id: int) -> Sequence[int]:
-        wanted = self.parent.rows_of_pose(pose_id)
-        starts, ends = (np.searchsorted(self.numbers, wanted, side, self._sorter) for side in ("left", "right"))
-        return sorted(row for start, end in zip(starts, ends, strict=True) for row in self._sorter[start:end].tolist())
+        in_parent = np.asarray(self.parent.rows_of_pose(pose_id), np.int64)
+        numbers, rows = self._sorted
+        starts = np.searchsorted(numbers, in_parent, "left")
+        ends = np.searchsorted(numbers, in_parent, "right")
+        return sorted(row for start, end in zip(starts, ends, strict=True) for row in rows[start:end].tolist())
 
     def from_index(self, field: str) -> np.ndarray | None:
         values = self.parent.from_index(field)
@@ -188,15 +304,18 @@ class Subset(RowTable):
         return self.parent.queryable
 
     @property
-    def sets(self) -> Sequence[Any]:
+    def sets(self) -> Sequence[StoredSplit]:
         return self.parent.sets
 
     def order(self) -> tuple[Any, ...]:
         *origin, rules = self.parent.order()
-        return (*origin, rules if self.rule is UNNAMED else (*rules, self.rule))
+        if self.rule is not UNNAMED:
+            rules = (*rules, self.rule)
+        return (*origin, rules)
+
+    def choices(self) -> tuple[Any, ...]:
+        earlier = self.parent.choices()
+        return (*earlier, self._numbers) if self._ambiguous else earlier
 
     def content(self) -> tuple[Any, ...]:
         return self.parent.content(), type(self).__name__, repr(self._numbers), repr(self.rule)
-
-
-UNNAMED = ...  # The rule of a subset that adds nothing to its parent's fingerprint.

@@ -21,6 +21,11 @@ def mix(values: np.ndarray, key: int) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
+def uniform(values: np.ndarray, key: int) -> np.ndarray:
+    """For each value, a number from 0 to below 1."""
+    return (mix(values, key) >> np.uint64(11)) / (1 << 53)
+
+
 def permutation(length: int, key: int) -> np.ndarray:
     return np.argsort(mix(np.arange(length), key), kind="stable")
 
@@ -31,8 +36,10 @@ def permuted(positions: np.ndarray, length: int, seed: int) -> np.ndarray:
         return permutation(length, seed)[positions]
     # A Feistel network permutes the next power of four. A value that lands outside goes through it again.
     half = np.uint64(((length - 1).bit_length() + 1) // 2)
-    mask, keys = np.uint64((1 << int(half)) - 1), [key(seed, n) for n in range(_ROUNDS)]
-    values, outside = positions.astype(np.uint64), np.arange(len(positions))
+    mask = np.uint64((1 << int(half)) - 1)
+    keys = [key(seed, round_number) for round_number in range(_ROUNDS)]
+    values = positions.astype(np.uint64)
+    outside = np.arange(len(positions))
     while len(outside):
         left, right = values[outside] >> half, values[outside] & mask
         for round_key in keys:

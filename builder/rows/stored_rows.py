@@ -13,97 +13,98 @@ from ..errors import ConflictError, NamingError, UsageError
 from ..format import schema as schemas
 from ..format.index import Index
 from ..format.manifest import Manifest
-from ..format.schema import Schema
 from ..lazy import lazy
-from ..read import decoding, fetching
-from ..read.decoding import Skipper
 from ..shards import shard_set as shard_sets
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, Shard
 from ..storage.source import Source
-from .columns import Column, chosen, stored_columns
-from .options import ReadOptions
-from .row_table import UNNAMED, Location, Member, Names, Row, RowTable, Subset
+from .columns import Column, chosen_columns, stored_columns
+from .locations import Location, Member, Row
+from .options import READ_OPTIONS, ReadOptions
+from .prefetch_pool import load_indexes
+from .row_table import UNNAMED, Names, Opened, RowId, RowKind, RowTable, Subset
+from .skipping import Skipper
 
-_made = tuple.__new__  # A named tuple's own constructor would take a tenth of the time of a raw row.
+_new_tuple = tuple.__new__  # A named tuple's own constructor would take a tenth of the time of a raw row.
+_ABSENT = -1  # In an index, the member of a view that lacks the file.
 
 
-class Opened(NamedTuple):
-    """The shards of a table in row order, and what their set says of them."""
+class _Slot(NamedTuple):
+    """Where a column of a row is in one index."""
 
-    shards: Sequence[Shard]
-    schema: Schema
-    flat: bool
-    manifest: Manifest
-    identity: str
-    skipped: int = 0
+    name: str
+    column: Column
+    position: int  # Among the columns of the index, or `_ABSENT`.
+    from_labels: bool  # A query can take the value from the labels in the index, and need not open the tar.
 
 
 class StoredRows(RowTable):
-    """The rows of `split`. It pickles as its source, and opens that again. `opened` gives it other shards instead."""
+    """The rows of `split`. It pickles as its source, and opens that again. `opened` gives it other shards instead.
+
+    An index has a line for each view. A view row is one line, and a pose row is the lines of one pose.
+    """
 
     def __init__(self, source: Source, split: str, options: ReadOptions, opened: Opened | None = None) -> None:
-        self.source, self.split, self.options, self._given = source, split, options, opened
-        self.by_pose, self._pinned = options.rows == "pose", ""
-        self._pinned = self.opened.identity
+        self.source = source
+        self.split = split
+        self.options = options
+        self.by_pose = options.rows == "pose"
+        self.views = options.chosen_views
+        self._given = opened
+        self._first_identity: str | None = None  # A copy in another process must find the same version.
+        self._first_identity = self.opened.identity
         if self.opened.flat and self.by_pose:
             raise UsageError(
                 f"rows='pose' needs folders such as pose_000012/ in the tars, and {source.label} has none."
             )
-        if opened is None:
-            self.check_choices()
 
     @lazy
     def opened(self) -> Opened:
         if self._given:
             return self._given
-        shard_set, skipper = shard_sets.open_set(self.source), Skipper(self.options.on_bad_files)
-        if self._pinned not in ("", shard_set.identity):
+        shard_set = shard_sets.open_set(self.source)
+        if self._first_identity not in (None, shard_set.identity):
             raise ConflictError(f"{self.source.label} has changed since this reader was made. Make a new reader.")
+        skipper = Skipper(self.options.on_bad_files)
         shards = readable(shard_set.split(self.split).shards, skipper, self.by_pose)
         skipper.report()
         return describe(shard_set, self.split, shards)._replace(skipped=skipper.rows)
 
-    def check_choices(self) -> None:
-        """Refuse views and keys that no row has, where the schema alone cannot tell."""
-        if self.options.views:
-            self.options.views.check(self.opened.shards)
-        for column in self.columns.values():
-            if column.inside and not column.fields and not self._is_anywhere(column):
-                raise UsageError(f"No {column.stored} has the key {column.inside!r}.")
-
-    def _is_anywhere(self, column: Column) -> bool:
-        """Nearly always the first member settles it. A fault is left for the row that has it."""
-        faulty = False
-        for shard in self.opened.shards:
-            for number in shard.index.column(column.stored) if column.stored in shard.index.columns else ():
-                try:
-                    if number >= 0 and decoding.value(Member(shard, number, column), fetching.directly, {}) is not None:
-                        return True
-                except DATA_FAULTS:
-                    faulty = True
-        return faulty
+    def with_shards(self, shards: Sequence[Shard], split: str | None = None) -> "StoredRows":
+        """A table with the same columns and options, of other shards of the set."""
+        return StoredRows(self.source, split or self.split, self.options, self.opened._replace(shards=shards))
 
     def with_views(self) -> RowTable:
         """Without the rows that `views=` leaves out."""
-        views = self.options.views
-        if views is None or (self.by_pose and not views.names):
+        if self.views is None or (self.by_pose and not self.views.names):
             return self
-        fetching.load_indexes(self.opened.shards)
+        load_indexes(self.opened.shards)
         kept: list[int] = []
         for shard, start in zip(self.opened.shards, self._starts, strict=False):
             for pose, span in enumerate(itertools.pairwise(shard.index.pose_starts)):
-                lines = views.among(shard.index, range(*span), 0)
-                kept += [start + pose] * bool(lines) if self.by_pose else [start + line for line in lines]
+                # Which rows a table has cannot change with the epoch, so view rows keep the first epoch's draw.
+                lines = self.views.among(shard.index, range(*span), epoch=0)
+                if not self.by_pose:
+                    kept += [start + line for line in lines]
+                elif lines:
+                    kept.append(start + pose)
         return Subset(self, kept, UNNAMED)
 
     @property
     def manifest(self) -> Manifest:
         return self.opened.manifest
 
-    @lazy
-    def _starts(self) -> list[int]:
-        return [0, *itertools.accumulate(shard.count(self.by_pose) for shard in self.opened.shards)]
+    @property
+    def kind(self) -> RowKind:
+        if self.opened.flat:
+            return RowKind.SAMPLE
+        return RowKind.POSE if self.by_pose else RowKind.VIEW
+
+    @property
+    def fixed(self) -> tuple[str, ...]:
+        if self.opened.flat:
+            return ("key",)
+        return "key", "pose_id", "views" if self.by_pose else "view"
 
     @lazy
     def _stored(self) -> dict[str, Column]:
@@ -111,58 +112,101 @@ class StoredRows(RowTable):
 
     @lazy
     def columns(self) -> Mapping[str, Column]:
-        return chosen(self._stored, self.options.columns)
+        return chosen_columns(self._stored, self.options.columns)
 
     @lazy
     def queryable(self) -> Mapping[str, Column]:
         return {**self._stored, **self.columns}
 
-    @lazy
-    def _plans(self) -> dict[tuple[tuple[str, ...], Names], list[tuple[str, Column, int, bool]]]:
-        return {}
+    @property
+    def sets(self) -> Sequence["StoredRows"]:
+        return (self,)
 
-    def _plan(self, index: Index, names: Names) -> list[tuple[str, Column, int, bool]]:
-        """Each column with its position in this index or -1, and whether a query can take it from the labels there."""
-        wanted = self.columns if names is None else {n: self.queryable[n] for n in names if n in self.queryable}
-        positions = {column: at for at, column in enumerate(index.columns)}
-        label = None if names is None else schemas.label_column(index.columns)
-        plan = self._plans[index.columns, names] = [
-            (name, column, positions.get(column.stored, -1), column.stored == label and not column.inside)
-            for name, column in wanted.items()
-        ]
-        return plan
+    @lazy
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(shard.count(self.by_pose) for shard in self.opened.shards)]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
+    @lazy
+    def _known_slots(self) -> dict[tuple[tuple[str, ...], Names], list[_Slot]]:
+        return {}
+
+    def _slots(self, index: Index, names: Names) -> list[_Slot]:
+        wanted, label = self.columns, None
+        if names is not None:
+            wanted = {name: self.queryable[name] for name in names if name in self.queryable}
+            label = schemas.label_column(index.columns)
+        positions = {stored: position for position, stored in enumerate(index.columns)}
+        slots = [
+            _Slot(name, column, positions.get(column.stored, _ABSENT), column.stored == label and not column.inside)
+            for name, column in wanted.items()
+        ]
+        self._known_slots[index.columns, names] = slots
+        return slots
+
     def locate(self, number: int, epoch: int, names: Names = None) -> Location:
-        at = bisect.bisect_right(self._starts, number) - 1
-        shard, line = self.opened.shards[at], number - self._starts[at]
+        # This runs for every row that is read, so it calls as few functions as it can.
+        shard_number = bisect.bisect_right(self._starts, number) - 1
+        shard = self.opened.shards[shard_number]
         index = shard.index
-        width, cells, views = len(index.columns), index.cells, index.views
+        line = number - self._starts[shard_number]
         lines: Sequence[int] = ()
         row: Row
         if self.by_pose:
             lines = range(index.pose_starts[line], index.pose_starts[line + 1])
-            lines = self.options.views.among(index, lines, epoch) if self.options.views else lines
-            line, pose = lines[0], index.pose_of[lines[0]]
-            row = {"key": f"pose_{pose:06d}", "pose_id": pose, "views": [views[index.view_of[n]] for n in lines]}
+            if self.views:
+                lines = self.views.among(index, lines, epoch)
+            line = lines[0]
+            pose = index.pose_of[line]
+            views = [index.views[index.view_of[view_line]] for view_line in lines]
+            row = {"key": f"pose_{pose:06d}", "pose_id": pose, "views": views}
         elif index.flat:
-            row = {"key": views[index.view_of[line]]}
+            row = {"key": index.views[index.view_of[line]]}
         else:
-            pose, view = index.pose_of[line], views[index.view_of[line]]
+            pose, view = index.pose_of[line], index.views[index.view_of[line]]
             row = {"key": f"pose_{pose:06d}/{view}", "pose_id": pose, "view": view}
-        for name, column, position, is_label in self._plans.get((index.columns, names)) or self._plan(index, names):
-            if column.many:
-                found = [cells[n * width + position] if position >= 0 else -1 for n in lines]
-                row[name] = [Member(shard, member, column) if member >= 0 else None for member in found]
-            elif position < 0 or (member := cells[line * width + position]) < 0:
+
+        width, cells = len(index.columns), index.cells
+        slots = self._known_slots.get((index.columns, names)) or self._slots(index, names)
+        for name, column, position, from_labels in slots:
+            if position == _ABSENT:
+                row[name] = [None] * len(lines) if column.many else None
+            elif column.many:
+                members = [cells[view_line * width + position] for view_line in lines]
+                row[name] = [None if member == _ABSENT else Member(shard, member, column) for member in members]
+            elif (member := cells[line * width + position]) == _ABSENT:
                 row[name] = None
-            elif is_label and (label := index.labels()[line]) is not None:
+            elif from_labels and (label := index.labels()[line]) is not None:
                 row[name] = npy.loads(base64.b64decode(label)) if isinstance(label, str) else label
             else:
-                row[name] = _made(Member, (shard, member, column))
-        return _made(Location, (row, ()))
+                row[name] = _new_tuple(Member, (shard, member, column))
+        return _new_tuple(Location, (row, ()))
+
+    def _first_line(self, number: int) -> tuple[Shard, int]:
+        shard_number = bisect.bisect_right(self._starts, number) - 1
+        shard, within = self.opened.shards[shard_number], number - self._starts[shard_number]
+        return shard, shard.index.pose_starts[within] if self.by_pose else within
+
+    def identify(self, number: int) -> RowId:
+        shard, line = self._first_line(number)
+        index = shard.index
+        view = index.views[index.view_of[line]]
+        if index.flat:
+            return RowId(view)
+        pose = index.pose_of[line]
+        return RowId(f"pose_{pose:06d}" if self.by_pose else f"pose_{pose:06d}/{view}", pose)
+
+    def name_of(self, number: int) -> Member | None:
+        column = self.queryable.get("name")
+        if column is None:
+            return None
+        shard, line = self._first_line(number)
+        if column.stored not in shard.index.columns:
+            return None
+        member = shard.index.column(column.stored)[line]
+        return None if member == _ABSENT else Member(shard, member, column)
 
     def shard_of(self, number: int) -> Shard:
         return self.opened.shards[bisect.bisect_right(self._starts, number) - 1]
@@ -170,60 +214,73 @@ class StoredRows(RowTable):
     def shard_starts(self) -> np.ndarray:
         return np.array(self._starts)
 
+    @lazy
+    def _pose_ranges(self) -> np.ndarray:
+        """The lowest pose id of each shard, and the highest of each. The range of a flat tar is empty."""
+        ranges = [shard.pose_range or (0, -1) for shard in self.opened.shards]
+        return np.array(ranges, np.int64).reshape(-1, 2).T.copy()
+
     def rows_of_pose(self, pose_id: int) -> Sequence[int]:
-        for shard, start in zip(self.opened.shards, self._starts, strict=False):
-            if (pose := shard.pose_number(pose_id)) is not None:
-                first, end = (pose, pose + 1) if self.by_pose else shard.index.pose_starts[pose : pose + 2]
-                return range(start + first, start + end)
+        lowest, highest = self._pose_ranges
+        for shard_number in np.flatnonzero((lowest <= pose_id) & (pose_id <= highest)).tolist():
+            shard, start = self.opened.shards[shard_number], self._starts[shard_number]
+            pose = shard.pose_number(pose_id)
+            if pose is None:
+                continue
+            if self.by_pose:
+                return range(start + pose, start + pose + 1)
+            return range(start + shard.index.pose_starts[pose], start + shard.index.pose_starts[pose + 1])
         return ()
 
     def from_index(self, field: str) -> np.ndarray | None:
         if field not in ("pose_id", "view") or field not in self.fixed:
             return None
-        fetching.load_indexes(self.opened.shards)
-        parts = [
-            np.array(index.views, object)[np.asarray(index.view_of)]
-            if field == "view"
-            else (index.pose_ids if self.by_pose else np.asarray(index.pose_of))
-            for index in (shard.index for shard in self.opened.shards)
-        ]
-        return np.concatenate([np.empty(0, np.int64), *parts])
-
-    @property
-    def fixed(self) -> tuple[str, ...]:
-        return ("key",) if self.opened.flat else ("key", "pose_id", "views" if self.by_pose else "view")
-
-    @property
-    def sets(self) -> Sequence["StoredRows"]:
-        return (self,)
+        load_indexes(self.opened.shards)
+        parts = [np.empty(0, np.int64)]
+        for shard in self.opened.shards:
+            index = shard.index
+            if field == "view":
+                parts.append(np.array(index.views, object)[np.asarray(index.view_of)])
+            else:
+                parts.append(index.pose_ids if self.by_pose else np.asarray(index.pose_of))
+        return np.concatenate(parts)
 
     def order(self) -> tuple[Any, ...]:
-        marks = [each.entry.sha256 if each.entry else (each.name, each.index.names()) for each in self.opened.shards]
-        return marks, self.options.rows, self.options.views, ()
+        tars = [
+            shard.entry.sha256 if shard.entry else (shard.name, shard.index.names()) for shard in self.opened.shards
+        ]
+        return tars, self.options.rows, self.views, ()
+
+    def choices(self) -> tuple[Any, ...]:
+        return ()
 
     def content(self) -> tuple[Any, ...]:
-        return self.opened.identity, self.split, self.options, len(self), repr(self.manifest.geometry)
+        options = [getattr(self.options, name) for name in READ_OPTIONS]
+        return self.opened.identity, self.split, options, len(self), repr(self.manifest.geometry)
 
 
 def describe(shard_set: shard_sets.ShardSet, split: str | None, shards: Sequence[Shard]) -> Opened:
     """Rows of every split have the same columns. Without manifests, those come from `shards`, which are scanned."""
-    listed = [each.manifest for each in shard_set.splits.values() if each.manifest]
-    schemas_found = [each.schema for each in listed] or [shard.schema for shard in shards]
-    schema = schemas_found[0] if len(schemas_found) == 1 else schemas.merge(schemas_found)
-    entry = next((entry for each in listed for entry in each.shards), None)
-    flat = entry.pose_start is None if entry else bool(shards) and shards[0].pose_range is None
+    manifests = [stored.manifest for stored in shard_set.splits.values() if stored.manifest]
+    all_schemas = [manifest.schema for manifest in manifests] or [shard.schema for shard in shards]
+    schema = all_schemas[0] if len(all_schemas) == 1 else schemas.merge(all_schemas)
+    first_entry = next((entry for manifest in manifests for entry in manifest.shards), None)
+    if first_entry:  # noqa: SIM108
+        flat = first_entry.pose_start is None
+    else:
+        flat = bool(shards) and shards[0].pose_range is None
     return Opened(shards, schema, flat, shard_set.manifest_of(split), shard_set.identity)
 
 
 def readable(shards: Iterable[Shard], skipper: Skipper, by_pose: bool, deep: bool = False) -> list[Shard]:
-    """The shards in row order, scanned if they have no index, and without those that the skipper lets go."""
+    """The shards in row order, scanned if they have no index, and without those that the skipper leaves out."""
     kept = []
     for shard in shards:
         try:
             if isinstance(shard, ScannedShard):
                 shard.scan(deep)
             elif skipper.mode != "error" and shard.store.local:
-                shard.raw()
+                shard.raw()  # This checks the tar's size.
                 _ = shard.index
             kept.append(shard)
         except DATA_FAULTS as error:
@@ -235,16 +292,16 @@ def readable(shards: Iterable[Shard], skipper: Skipper, by_pose: bool, deep: boo
 
 
 def check_together(poses: Mapping[str, Sequence[int]]) -> None:
-    """Tars that others made need not all hold poses, nor keep a pose together. `poses` has the ids in each tar."""
+    """Refuse foreign tars of which only some hold poses, or that split a pose. `poses` has the ids in each tar."""
     flat = [tar for tar, ids in poses.items() if not ids]
     if flat and len(flat) < len(poses):
         other = next(tar for tar, ids in poses.items() if ids)
         raise NamingError(f"{other} holds poses and {flat[0]} does not. Keep them in separate folders.")
-    holders: dict[int, str] = {}
+    tar_of_pose: dict[int, str] = {}
     for tar, ids in poses.items():
         for pose in ids:
-            if holders.setdefault(pose, tar) != tar:
+            if tar_of_pose.setdefault(pose, tar) != tar:
                 raise NamingError(
-                    f"Pose {pose} is in both {holders[pose]} and {tar}. "
+                    f"Pose {pose} is in both {tar_of_pose[pose]} and {tar}. "
                     "Read the tars one by one, or extract them and pack the folder."
                 )

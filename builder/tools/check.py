@@ -17,8 +17,8 @@ from ..geometry.arrays import Arrays
 from ..geometry.cameras import Surface
 from ..geometry.declaration import Geometry
 from ..read.reader import ShardReader, tables_of
+from ..read.views import View, read_views
 from ..rows import bindings, shuffling
-from ..rows.bindings import View
 from ..rows.row_table import RowTable
 from ..storage.local import PathLike
 from ..storage.source import Source
@@ -181,7 +181,7 @@ def _sampled(table: RowTable, count: int, views_a_pose: int | None = None) -> li
     chosen: dict[int, None] = {}
     for number in shuffling.permuted(np.arange(min(count, len(table))), len(table), shuffling.key("check")).tolist():
         if len(chosen) < count:
-            pose = table.locate(number, 0, ()).row.get("pose_id")
+            pose = table.identify(number).pose_id
             chosen |= dict.fromkeys(([number] if pose is None else table.rows_of_pose(pose))[:views_a_pose])
     return sorted(list(chosen)[:count])
 
@@ -189,7 +189,7 @@ def _sampled(table: RowTable, count: int, views_a_pose: int | None = None) -> li
 def views_of(table: RowTable, numbers: Iterable[int], geometry: Geometry | None, epoch: int) -> Iterator[View]:
     found = bindings.bindings(table, geometry)
     names = [name for bound in found.bounds() for name in bound.columns(most=1)]
-    return bindings.read_views(table, numbers, found, epoch, names, bindings.blank)
+    return read_views(table, numbers, found, epoch, names, bindings.blank)
 
 
 def _moment(view: View) -> Any:
@@ -273,7 +273,7 @@ def _try_conventions(report: CheckReport, geometry: Geometry, poses: list[list[A
 def proposal(table: RowTable, tolerance: float, epoch: int) -> tuple[Geometry, list[str]]:
     """Roles for a table that has none, and the fields that might have one."""
     numbers = _sampled(table, _TRIED_POSES * _TRIED_VIEWS, _TRIED_VIEWS)
-    found = bindings.read_views(table, numbers, bindings.bindings(table), epoch)
+    found = read_views(table, numbers, bindings.bindings(table), epoch)
     poses = [
         [dict(proposals.flattened({name: view.row[name] for name in table.columns})) for view in group][:_TRIED_VIEWS]
         for _, group in itertools.groupby(found, _moment)

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import NamingError, UsageError
 from ..naming import layouts
 from ..read import fetching
-from ..read.reader import ShardReader, tables_of
+from ..read.reader import ShardReader, epoch_of, tables_of
 from ..rows.keys import Keys, listed
 from ..rows.row_table import RowTable, Subset
 from ..shards import shard_set as shard_sets
@@ -43,7 +43,9 @@ def unpack(
     for name, table in tables.items():
         folder = "" if split or is_reader else shard_sets.folder_of(name)
         parts = (
-            _members_by_shard(table) if is_reader or poses is not None else dict.fromkeys(table.sets[0].opened.shards)
+            _members_by_shard(table, epoch_of(source))
+            if is_reader or poses is not None
+            else dict.fromkeys(table.sets[0].opened.shards)
         )
         for shard, members in parts.items():
             paths = {member: _inside(root, folder, path, shard) for member, path in sorted(_files(shard, members))}
@@ -87,14 +89,14 @@ def _files(shard: Shard, members: Collection[int] | None) -> Iterator[tuple[int,
     yield from ((member, stored[member]) for member in grouping.strays if members is None)
 
 
-def _members_by_shard(table: RowTable) -> dict[Shard, Any]:
-    if any(column.computed or column.inside for column in table.columns.values()) or "source" in table.fixed:
+def _members_by_shard(table: RowTable, epoch: int) -> dict[Shard, Any]:
+    if any(column.computed or column.inside for column in table.columns.values()) or table.is_mixed:
         raise UsageError(
             "unpack writes stored files, and this reader crops, reaches inside or mixes sets. Pack it first."
         )
     found: dict[Shard, set[int]] = {}
     for number in range(len(table)):
-        for shard, member, _ in table.locate(number, 0).members():
+        for shard, member, _ in table.locate(number, epoch).members():
             found.setdefault(shard, set()).add(member)
     return found
 

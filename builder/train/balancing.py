@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError, abbreviate
-from ..read.decoding import Skipper
-from ..rows import queries, shuffling
+from ..read import queries
+from ..rows import shuffling
 from ..rows.row_table import RowTable
+from ..rows.skipping import Skipper
 
 
 class Balance:
     """Each group goes round its rows in a cycle, and the next epoch goes on where this one stopped."""
 
     def __init__(self, table: RowTable, field: str, shares: Mapping[Any, float] | None, run: int, seed: int) -> None:
-        _, groups, self._group_of = queries.grouped(table, field, Skipper("error"))
+        _, groups, self._group_of = queries.grouped(table, field, 0, Skipper("error"))
         weights = np.ones(len(groups)) if shares is None else _weights(field, groups, shares)
         self.rows, self.run, self._seed = len(table), run, seed
         self._wanted = weights / (weights.sum() or 1) * self.rows / run

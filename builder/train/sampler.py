@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import UsageError, one_of
 from ..read import fetching
+from ..read.read_ahead import ahead_of_workers
 from ..read.reader import ShardReader
 from ..rows import shuffling
 from ..rows.combined_rows import Concat
@@ -194,7 +195,7 @@ class Sampler:
         else:
             chunks = self._windows(positions, self._window, key) if self._window else self._chunks(positions, key)
         if self._window and self._table is not None and fetching.is_remote(self._table):
-            chunks = fetching.ahead_of_workers(self._table, chunks, self.epoch)
+            chunks = ahead_of_workers(self._table, chunks, self.epoch)
         for chunk in chunks:
             for number in chunk.tolist():
                 self._handed += 1

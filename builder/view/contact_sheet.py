@@ -12,8 +12,8 @@ from ..errors import UsageError, WriteError, warn
 from ..geometry.arrays import PICTURES, Arrays
 from ..geometry.declaration import Geometry
 from ..naming import matching
+from ..read.views import View, read_views
 from ..rows import bindings
-from ..rows.bindings import View
 from ..rows.keys import Keys, listed
 from ..rows.row_table import RowTable
 from . import overlays
@@ -33,7 +33,7 @@ def show(
 ) -> tuple[Image.Image, list[str]]:
     """One page, and the files of all: sheet.png, sheet_2.png, and so on."""
     found, wanted, files, count = bindings.bindings(table), None, [], 0
-    groups = (list(bindings.read_views(table, numbers, found, epoch)) for numbers in _chosen(table, poses))
+    groups = (list(read_views(table, numbers, found, epoch)) for numbers in _chosen(table, poses))
     for count, picture in enumerate(_pages(_block(table, views, keypoints) for views in groups), 1):
         wanted = picture if count == page else wanted
         if out is not None:
@@ -100,7 +100,7 @@ def _overlays(table: RowTable, views: Sequence[View], keypoints: str | None) -> 
     if keypoints:
         given = bindings.bindings(table, Geometry(keypoints2d=keypoints))
         numbers = dict.fromkeys(view.number for view in views)
-        found = bindings.read_views(table, numbers, given, views[0].epoch, given.bounds()[0].columns(most=1))
+        found = read_views(table, numbers, given, views[0].epoch, given.bounds()[0].columns(most=1))
         pairs = zip(views, found, strict=False)
         return [(Geometry(pixel_center=own.geometry.pixel_center), view.arrays()) for own, view in pairs]
     try:

@@ -10,7 +10,7 @@ from ..geometry import arrays as views
 from ..geometry import cameras, faults
 from ..geometry.arrays import Arrays
 from ..geometry.cameras import Camera
-from ..rows.bindings import View
+from ..read.views import View
 from . import contact_sheet, overlays
 
 _MOST_POINTS, _THUMBNAIL = 150_000, 256

@@ -15,10 +15,11 @@ from ..errors import MissingError, ShardError, UsageError
 from ..geometry import faults, proposals
 from ..geometry.declaration import Geometry
 from ..lazy import lazy
-from ..read.decoding import Skipper
-from ..rows import bindings, scanning
-from ..rows.bindings import View
+from ..read import scanning
+from ..read.views import View, read_views
+from ..rows import bindings
 from ..rows.row_table import RowTable, Subset
+from ..rows.skipping import Skipper
 from ..tools import check
 from . import contact_sheet
 from .scene import Scene
@@ -46,12 +47,12 @@ class Poses:
 
     def views(self, at: int) -> list[View]:
         rows = self.rows(at)
-        return list(bindings.read_views(self.table, rows[:: -(-len(rows) // _MOST_VIEWS)], self._bindings))
+        return list(read_views(self.table, rows[:: -(-len(rows) // _MOST_VIEWS)], self._bindings, 0))
 
     @lazy
     def _texts(self) -> list[str]:
         named = [each for each in ("name", "coco.image.file_name") if each.partition(".")[0] in self.table.queryable]
-        found = scanning.values(Subset(self.table, self._starts), ["key", *named], Skipper("error"))[1]
+        found = scanning.values(Subset(self.table, self._starts), ["key", *named], 0, Skipper("error"))[1]
         return [
             "\n".join(["", *map(str, filter(None, texts)), ""]).casefold()
             for texts in zip(*found.values(), strict=True)

@@ -5,6 +5,7 @@ import dataclasses
 from ..errors import ConflictError, MissingError, UsageError, abbreviate, warn
 from ..geometry.declaration import Geometry, checked
 from ..read.reader import tables_of
+from ..read.views import read_views
 from ..rows import bindings
 from ..rows.row_table import RowTable
 from ..storage.local import PathLike, local_folder
@@ -34,7 +35,7 @@ def check_fields(tables: list[RowTable], geometry: Geometry, shapes: bool = True
     for table in tables:
         found = bindings.bindings(table, geometry)
         bound = found.parts[0][0]
-        for view in bindings.read_views(table, range(len(table)), found, names=bound.columns(most=1)):
+        for view in read_views(table, range(len(table)), found, epoch=0, names=bound.columns(most=1)):
             if shapes:
                 view.arrays()
             for role, value in bound.values(view.row).items():

@@ -10,10 +10,10 @@ from ..format import tar
 from ..format.manifest import Manifest
 from ..naming import discover_poses, gaps, layouts, templates
 from ..naming.discover_poses import Candidate, Findings
-from ..read.decoding import Skipper
-from ..read.reader import ShardReader, tables_of
-from ..rows import queries
+from ..read import queries
+from ..read.reader import ShardReader, epoch_of, tables_of
 from ..rows.row_table import RowTable
+from ..rows.skipping import Skipper
 from ..shards import shard_set as shard_sets
 from ..storage.local import LocalStore, PathLike
 from ..storage.source import is_hub_id
@@ -70,7 +70,7 @@ def pack(
         access = {"revision": revision, "token": token, "storage_options": storage_options}
         for name, table in _source_tables(src, folder, modalities, pattern, where, access).items():
             with transaction(name, table.sets[0].manifest) as change:
-                repacking.put_table(change, table, modalities, src.epoch if isinstance(src, ShardReader) else 0)
+                repacking.put_table(change, table, modalities, epoch_of(src))
                 change.commit()
         return report
     if where or revision:
@@ -158,7 +158,8 @@ def _source_tables(
     if absent := [name for name in modalities or () if not any(name in table.columns for table in tables.values())]:
         raise UsageError(f"No pose in {label} has the modality {abbreviate(absent)}.")
     tables = {
-        name: queries.where(table, where, None, Skipper("error")) if where else table for name, table in tables.items()
+        name: queries.where(table, where, None, epoch_of(src), Skipper("error")) if where else table
+        for name, table in tables.items()
     }
     if not any(map(len, tables.values())):
         raise MissingError(f"No row of {label} is chosen, so there is nothing to pack.")

@@ -9,7 +9,7 @@ from ..naming import layouts
 from ..naming.discover_poses import Candidate
 from ..naming.layouts import Match, Place
 from ..read import fetching
-from ..read.decoding import Fetch
+from ..rows.locations import Fetch
 from ..shards import indexing
 from ..shards.shard import Shard
 from ..storage.local import read_file

@@ -1,0 +1,214 @@
+"""A few fields of every row, read without the rest of the row."""
+
+import functools
+import itertools
+import json
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ..codecs import fields as inside
+from ..codecs import npy, registry
+from ..errors import UsageError
+from ..rows.columns import Column, resolve
+from ..rows.locations import Fetch, Location, Member, Row
+from ..rows.row_table import RowTable
+from ..rows.skipping import Skipper
+from ..storage.cache import SetCache
+from . import decoding, fetching
+from .decoding import OpenFiles
+
+_FRAME_NAME = re.compile(r"(?P<sequence>.+)/(?P<frame>[0-9]{1,18})", re.DOTALL)
+_CACHED_ROWS = 4096
+_ROWS_A_PROGRESS_STEP = 256
+
+_Run = list[tuple[int, Row]]  # Rows, each after its number.
+
+
+def rows(table: RowTable, fields: Mapping[str, str], epoch: int, skipper: Skipper) -> Iterator[tuple[int, Row]]:
+    """Each row's number, and the row with just these fields, by the names given. Bad rows go to the skipper."""
+    from tqdm import tqdm
+
+    scan = _Scan(table, fields, epoch, skipper)
+    hidden = sys.stderr is None or not sys.stderr.isatty()
+    with tqdm(total=len(table), desc="Scanning", unit="row", delay=0.5, disable=hidden) as bar:
+        for run in scan.runs():
+            bar.update(len(run))
+            yield from run
+    skipper.report()
+
+
+def values(
+    table: RowTable, fields: Sequence[str], epoch: int, skipper: Skipper
+) -> tuple[np.ndarray, dict[str, list[Any]]]:
+    """The numbers of the rows that can be read, and each field's values in those rows."""
+    indexed = {field: table.from_index(field) for field in fields}
+    scanned: dict[str, list[Any]] = {field: [] for field, array in indexed.items() if array is None}
+    numbers = np.arange(len(table))
+    if scanned:
+        readable = []
+        for number, row in rows(table, {field: field for field in scanned}, epoch, skipper):
+            readable.append(number)
+            for field, column in scanned.items():
+                column.append(row[field])
+        numbers = np.array(readable, np.int64)
+    for field, column in scanned.items():
+        _refuse_mistyped(table, field, column)
+    columns = {field: scanned[field] if array is None else array[numbers].tolist() for field, array in indexed.items()}
+    return numbers, columns
+
+
+def _refuse_mistyped(table: RowTable, field: str, values: list[Any]) -> None:
+    """Where the schema lists no keys, only the data can show that a field is mistyped."""
+    if "." in field and field not in table.queryable and values and all(value is None for value in values):
+        name, _ = resolve(field, table.queryable)
+        if not table.queryable[name].fields:
+            raise UsageError(f"There is no field {field!r}: no {name} has that key.")
+
+
+class _Field(NamedTuple):
+    name: str  # What the caller calls it.
+    column: str
+    path: str = ""  # Inside the column.
+    part_of_name: str | None = None  # "sequence" or "frame", for a field that is taken from the pose's name.
+
+
+def _resolve(table: RowTable, name: str, field: str) -> _Field:
+    parts_of_name = ("sequence", "frame") if "name" in table.queryable else ()
+    if field in table.fixed:
+        return _Field(name, field)
+    if field in parts_of_name and field not in table.queryable:
+        return _Field(name, "name", part_of_name=field)
+    return _Field(name, *resolve(field, table.queryable, (*table.fixed, *parts_of_name)))
+
+
+class _Scan:
+    """One pass over a table for some fields."""
+
+    def __init__(self, table: RowTable, fields: Mapping[str, str], epoch: int, skipper: Skipper) -> None:
+        self._table = table
+        self._epoch = epoch
+        self._skipper = skipper
+        self._fixed = table.fixed
+        self._fields = [_resolve(table, name, field) for name, field in fields.items()]
+        self._names = tuple(dict.fromkeys(field.column for field in self._fields if field.column not in table.fixed))
+        self._inner_columns: dict[tuple[Column, str], Column] = {}
+
+    def runs(self) -> Iterator[_Run]:
+        """With a cache, each run is kept under the checksums of its members, so an append keeps the other runs."""
+        cache = self._cache()
+        if cache is None:
+            scanned = self._scanned(range(len(self._table)))
+            while run := list(itertools.islice(scanned, _ROWS_A_PROGRESS_STEP)):
+                yield run
+            return
+        for first, end in itertools.pairwise(self._table.shard_starts().tolist()):
+            for start in range(first, end, _CACHED_ROWS):
+                yield self._cached_run(range(start, min(start + _CACHED_ROWS, end)), cache)
+
+    def _scanned(self, numbers: range) -> Iterator[tuple[int, Row]]:
+        return self._skipper.good(fetching.in_order(self._table, numbers, self._epoch, self._names), self._pick)
+
+    def _pick(self, location: Location, fetch: Fetch) -> Row:
+        cells = location.row
+        if location.steps:
+            cells = decoding.row(location, fetch, functools.partial(self._value, ""))
+        files: OpenFiles = {}
+        row = {name: cells[name] for name in self._fixed}
+        for name, column, path, part_of_name in self._fields:
+            cell = cells[column]
+            # After a step, a list may also be the decoded value of a single file.
+            if type(cell) is list and type(location.row.get(column)) is list:
+                value = [self._value(path, item, fetch, files) for item in cell]
+            else:
+                value = self._value(path, cell, fetch, files)
+            row[name] = _part_of_name(value, part_of_name) if part_of_name else value
+        return row
+
+    def _value(self, path: str, cell: Any, fetch: Fetch, files: OpenFiles) -> Any:
+        if type(cell) is not Member:
+            return inside.pick(cell, path)
+        shard, number, column = cell
+        if (column, path) not in self._inner_columns:
+            self._inner_columns[column, path] = column.at(path)
+        return decoding.value(Member(shard, number, self._inner_columns[column, path]), fetch, files)
+
+    def _cache(self) -> SetCache | None:
+        """Values of users' own decoders are never cached, since nothing tells when those have changed."""
+        caches = [stored.source.store.cache for stored in self._table.sets]
+        if not self._names or not all(caches):
+            return None
+        if any(self._table.queryable[name].has_own_decoders for name in self._names):
+            return None
+        return caches[0]
+
+    def _cached_run(self, numbers: range, cache: SetCache) -> _Run:
+        table = self._table
+        if not all(
+            isinstance(location, Location) for _, location, _ in fetching.in_order(table, numbers, self._epoch, ())
+        ):
+            return list(self._scanned(numbers))
+        locations = [table.locate(number, self._epoch, self._names) for number in numbers]
+        if any(location.steps for location in locations):
+            return list(self._scanned(numbers))
+
+        cells = [_cache_mark(cell) for location in locations for cell in location.row.values()]
+        digest = xxhash.xxh3_128_hexdigest(ascii((cells, self._fields, registry.decoder_version())).encode())
+        keys = {field.name: f"{digest} {position}" for position, field in enumerate(self._fields)}
+        entries = {name: cache.get(key) for name, key in keys.items()}
+        if all(entry is not None for entry in entries.values()):
+            cached = [{name: location.row[name] for name in self._fixed} for location in locations]
+            for name, entry in entries.items():
+                for row, value in zip(cached, _loads(entry), strict=True):
+                    row[name] = value
+            return list(zip(numbers, cached, strict=True))
+
+        run = list(self._scanned(numbers))
+        if len(run) == len(numbers):
+            for name, key in keys.items():
+                data = _dumps([row[name] for _, row in run])
+                if data:
+                    cache.put(key, data)
+        return run
+
+
+def _part_of_name(name: Any, part: str) -> str | int | None:
+    if isinstance(name, list):
+        return _part_of_name(name[0], part)  # A clip goes by its first frame.
+    match = _FRAME_NAME.fullmatch(name) if isinstance(name, str) else None
+    if match is None:
+        return None
+    return int(match["frame"]) if part == "frame" else match["sequence"]
+
+
+def _cache_mark(cell: Any) -> Any:
+    """Something that prints the same only for cells with the same value."""
+    if type(cell) is Member:
+        place = "" if cell.shard.index.checked else cell.shard.label  # Only a checksum names bytes across sets.
+        return place, cell.shard.content_key(cell.number), cell.column.inside, decoding.codec_of(cell).name
+    if type(cell) is list:
+        return list(map(_cache_mark, cell))
+    if isinstance(cell, np.ndarray):
+        return cell.dtype.str, cell.shape, cell.tobytes()
+    return cell
+
+
+def _dumps(column: list[Any]) -> bytes | None:
+    """Arrays of one dtype and shape as one npy file, and plain scalars as JSON. Other values are not cached."""
+    if all(type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative for value in column):
+        is_uniform = len({(value.dtype, value.shape) for value in column}) == 1
+        return npy.dumps(np.stack(column)) if is_uniform else None
+    if set(map(type, column)) <= {str, int, float, bool, type(None)}:
+        return json.dumps(column).encode()
+    return None
+
+
+def _loads(entry: Any) -> list[Any]:
+    if entry[:6] != npy.MAGIC:
+        return list(json.loads(bytes(entry)))
+    stacked = npy.loads(entry)
+    return [stacked[position, ...] for position in range(len(stacked))]
