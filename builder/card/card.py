@@ -16,7 +16,7 @@ from ..format.manifest import Entry, Manifest
 from ..geometry.declaration import Geometry
 from ..shards import shard_set as shard_sets
 from ..storage import local
-from ..storage.local import LocalStore
+from ..storage.local_store import LocalStore
 from . import document, plain_features
 from .document import Card
 

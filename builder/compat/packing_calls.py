@@ -11,7 +11,8 @@ from ..format import shards_csv
 from ..naming import discover_poses
 from ..naming.matching import natural
 from ..storage import local
-from ..storage.local import LocalStore, PathLike
+from ..storage.local import PathLike
+from ..storage.local_store import LocalStore
 from ..write.pack import loose_poses, survey
 from ..write.poses import checked_id
 from ..write.split_folder import SplitFolder

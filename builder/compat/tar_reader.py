@@ -19,7 +19,8 @@ from ..shards import indexing
 from ..shards import shard_set as shard_sets
 from ..shards.indexed_shard import IndexedShard
 from ..shards.shard import Shard
-from ..storage.local import LocalFile, LocalStore, PathLike
+from ..storage.local import LocalFile, PathLike
+from ..storage.local_store import LocalStore
 
 
 def find_index_file(path: PathLike) -> str:

@@ -26,7 +26,7 @@ from ..naming.grouping import in_pose
 from ..shards.indexing import Indexed, Listing
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import Shard
-from ..storage.store import as_stream
+from ..storage.file import as_stream
 from .archive import IterArchive
 
 _PIECE_BYTES = 3 << 20

@@ -15,7 +15,7 @@ from ..errors import ConflictError, DamagedError, TransferError, UsageError
 from ..lazy import lazy
 from ..storage import retry
 from ..storage.hub_store import HubStore, Token
-from ..storage.local import LocalStore
+from ..storage.local_store import LocalStore
 from ..storage.source import HUB_ID
 
 T = TypeVar("T")

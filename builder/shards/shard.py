@@ -25,8 +25,9 @@ from ..format.index import Index
 from ..format.manifest import Entry
 from ..format.schema import Schema
 from ..storage.cache import Cache, Entries, unnamed_copy
+from ..storage.file import File
 from ..storage.local import LocalFile, open_file_limit, pread
-from ..storage.store import File, Store
+from ..storage.store import Store
 from .indexing import checksum
 
 # What `on_bad_files` may skip. A failed transfer is not among them: the rows are there, and must not go missing.

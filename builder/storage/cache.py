@@ -18,9 +18,9 @@ import xxhash
 
 from ..errors import UsageError
 from . import owned_folder
-from .local import LocalFile, LocalStore, PathLike, local_folder
+from .file import CHUNK
+from .local import LocalFile, PathLike, local_folder, read_if_present
 from .owned_folder import OwnedFolder
-from .store import CHUNK
 
 _BLOCK = 4096
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -61,7 +61,9 @@ class Cache:
     def sets(self) -> list[CachedSet]:
         """The sets that have entries here, the least recently used first."""
         return [
-            CachedSet((LocalStore(folder).read(_LABEL) or b"unknown").decode(errors="replace"), size, used)
+            CachedSet(
+                (read_if_present(os.path.join(folder, _LABEL)) or b"unknown").decode(errors="replace"), size, used
+            )
             for used, size, folder in _usage(self.folder)
         ]
 
@@ -158,7 +160,7 @@ class Entries:
         """An entry that is too large for memory, such as a tar. All of it is checked now."""
         if (digest := self.get(key + " digest")) is None or not self.has(key):
             return None
-        file, found = LocalStore(self.folder).open(self._path(key)), xxhash.xxh3_64()
+        file, found = LocalFile.open(self._path(key)), xxhash.xxh3_64()
         for chunk in file.chunks(0, file.size):
             found.update(chunk)
         return file if found.digest() == digest else None

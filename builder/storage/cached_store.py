@@ -6,7 +6,8 @@ from typing import Any
 
 from ..errors import TransferError, warn
 from .cache import Entries, Scratch, SetCache
-from .store import File, Store
+from .file import File
+from .store import Store
 
 
 class Memory:

@@ -10,7 +10,8 @@ import fsspec
 from ..errors import MissingError, TransferError, UsageError
 from ..lazy import lazy
 from . import retry
-from .store import CHUNK, File, Store, tar_names
+from .file import CHUNK, File
+from .store import Store, tar_names
 
 T = TypeVar("T")
 

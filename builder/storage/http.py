@@ -15,7 +15,8 @@ from ..errors import DecodeError, MissingError, TransferError, UsageError
 from ..format import manifest as manifests
 from ..format import shards_csv
 from . import retry
-from .store import CHUNK, File, Store
+from .file import CHUNK, File
+from .store import Store
 
 CONNECTIONS = 32
 _MOST_SKIPPED = 16 << 20  # From a server that ignores Range, each read costs all the bytes before it.
@@ -92,7 +93,7 @@ class HttpFile(File):
             try:
                 response = _get(url, headers)
                 status = response.status
-                if retry.is_passing(status) or (status in (401, 403, 410) and self._renew(url)):
+                if retry.is_transient(status) or (status in (401, 403, 410) and self._renew(url)):
                     limited = status == 429 or (status == 503 and "Retry-After" in response.headers)
                     tries.failed(f"status {status}", response.headers if limited else None)
                     continue
@@ -122,6 +123,7 @@ class HttpFile(File):
                 if end is None or at < end:
                     tries.failed(f"the transfer ended at byte {at:,}")
             except urllib3.exceptions.HTTPError as error:
+                retry.refuse_bad_certificate(f"Reading {label}", error)
                 # The error's own text can hold a signed address.
                 tries.failed(type(getattr(error, "reason", None) or error).__name__)
             finally:

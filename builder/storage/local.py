@@ -2,18 +2,16 @@
 
 import contextlib
 import functools
-import glob
 import io
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from .. import limits
 from ..errors import ConflictError, MissingError, UsageError, WriteError
-from .store import CHUNK, File, Store, tar_names
+from .file import CHUNK, File
 
 PathLike = str | os.PathLike[str]
 
@@ -50,7 +48,7 @@ class LocalFile(File):
 
     @property
     def stamp(self) -> str:
-        return _stamp(os.fstat(self.descriptor))
+        return stamp_of(os.fstat(self.descriptor))
 
     def read(self, offset: int, size: int) -> bytes:
         return pread(self.descriptor, size, offset)
@@ -73,7 +71,11 @@ class _Positioned(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (self._file.size if whence == 2 else self._position if whence else 0)
+        if whence == os.SEEK_END:
+            offset += self._file.size
+        elif whence == os.SEEK_CUR:
+            offset += self._position
+        self._position = offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -83,47 +85,18 @@ class _Positioned(io.RawIOBase):
         return len(data)
 
 
-def _stamp(status: os.stat_result) -> str:
+def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}"
 
 
-@dataclass(frozen=True)
-class LocalStore(Store):
-    root: str
-    local = True
-
-    def label(self, name: str = "") -> str:
-        return os.path.join(self.root, name) if name else self.root
-
-    def read(self, name: str) -> bytes | None:
-        try:
-            with open(self.label(name), "rb") as file:
-                return file.read()
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            return None
-        except OSError as error:
-            raise MissingError(f"{self.label(name)} cannot be read: {error.strerror}.") from None
-
-    def open(self, name: str) -> LocalFile:
-        try:
-            return LocalFile.open(self.label(name))
-        except FileNotFoundError:
-            raise self.missing(name) from None
-        except OSError as error:
-            raise MissingError(f"{self.label(name)} cannot be opened: {error.strerror}.") from None
-
-    def tars(self, folder: str, deep: bool = False) -> dict[str, str]:
-        pattern = "**/*" if deep else "*"
-        names = tar_names(
-            path.replace(os.sep, "/") for path in glob.iglob(pattern, root_dir=self.label(folder), recursive=deep)
-        )
-        return {name: self.stamp(folder + name) for name in names if not os.path.isdir(self.label(folder + name))}
-
-    def stamp(self, name: str) -> str:
-        try:
-            return _stamp(os.stat(self.label(name)))
-        except FileNotFoundError:
-            raise self.missing(name) from None
+def read_if_present(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    except OSError as error:
+        raise MissingError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
@@ -241,10 +214,22 @@ def _filelock() -> Any:
 def _close_inherited_locks() -> None:
     """A child with the descriptor would keep the lock alive after its parent is killed, or unlock it as it exits."""
     for lock in _locks:
-        descriptor, lock._context.lock_file_fd = lock._context.lock_file_fd, None
-        if descriptor is not None:
-            os.close(descriptor)
+        state = _private_state(lock)
+        if state.lock_file_fd is not None:
+            os.close(state.lock_file_fd)
+            state.lock_file_fd = None
     _locks.clear()
+
+
+def _private_state(lock: Any) -> Any:
+    """filelock has no public way to reach a lock's descriptor. This is the one place that looks inside it."""
+    state = getattr(lock, "_context", None)
+    if not hasattr(state, "lock_file_fd"):
+        raise MissingError(
+            f"pose-shards cannot lock files safely with filelock {_filelock().__version__}. "
+            "Upgrade pose-shards, or install an earlier filelock."
+        )
+    return state
 
 
 @contextlib.contextmanager
@@ -252,6 +237,7 @@ def locked(path: str, wait: bool = True) -> Iterator[None]:
     """Hold a lock that ends with the process, and leave no file behind. Without `wait`, raises BlockingIOError."""
     filelock = _filelock()
     lock = filelock.FileLock(path, thread_local=False)
+    _private_state(lock)
     stays = isinstance(lock, filelock.UnixFileLock)  # The other kinds remove their file themselves.
     _locks.add(lock)
     try:
@@ -274,7 +260,7 @@ def _acquire(lock: Any, path: str, wait: bool, stays: bool) -> bool:
     os.stat(os.path.dirname(path) or ".")  # filelock would make a folder again that was just removed.
     try:
         lock.acquire(blocking=wait, poll_interval=0.02)
-        return not stays or os.path.samestat(os.fstat(lock._context.lock_file_fd), os.stat(path))
+        return not stays or os.path.samestat(os.fstat(_private_state(lock).lock_file_fd), os.stat(path))
     except FileNotFoundError:
         return False
     except _filelock().Timeout:

@@ -1,9 +1,12 @@
 """When to try a transfer again, and how long to wait."""
 
+import collections
 import contextlib
 import json
 import re
+import ssl
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -23,7 +26,7 @@ _TRANSPORT_ERRORS = {
 T = TypeVar("T")
 
 
-def is_passing(status: int) -> bool:
+def is_transient(status: int) -> bool:
     return status in (408, 429) or status >= 500
 
 
@@ -57,15 +60,35 @@ def _asked_wait(headers: Any) -> int:
     return max(map(int, waits), default=0)
 
 
-def passing_fault(error: BaseException) -> bool:
+def is_transient_error(error: BaseException) -> bool:
     """Whether an error of `huggingface_hub` may be gone on another try. A failed upload comes wrapped."""
     if (response := getattr(error, "response", None)) is not None:
-        return is_passing(response.status_code)
+        return is_transient(response.status_code)
     # The client parses some answers before it looks at their status, so a gateway's error page arrives as bad JSON.
     if isinstance(error, json.JSONDecodeError):
         return True
     kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__}
-    return bool(kinds & _TRANSPORT_ERRORS) or (error.__cause__ is not None and passing_fault(error.__cause__))
+    return bool(kinds & _TRANSPORT_ERRORS) or (error.__cause__ is not None and is_transient_error(error.__cause__))
+
+
+def refuse_bad_certificate(what: str, error: BaseException) -> None:
+    """Raise at once if a certificate is the cause of `error`, since no retry can help with that."""
+    for cause in _causes(error):
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            raise TransferError(
+                f"{what} failed: the server's certificate is not trusted ({cause.verify_message}). If the server is "
+                "yours, or a proxy signs for it, name its authority's file in SSL_CERT_FILE."
+            ) from None
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """The error and all that it wraps. HTTP libraries wrap an error as a cause, or as an argument."""
+    causes = [error]
+    for cause in causes:
+        for inner in (cause.__cause__, cause.__context__, *cause.args):
+            if isinstance(inner, BaseException) and inner not in causes:
+                causes.append(inner)
+    return causes
 
 
 def headers_of(error: BaseException) -> Any:
@@ -81,30 +104,42 @@ def hub_call(what: str, call: Callable[[], T]) -> T:
             with _timeouts():
                 return call()
         except Exception as error:
-            if not passing_fault(error):
+            refuse_bad_certificate(what, error)
+            if not is_transient_error(error):
                 raise
             tries.failed(first_line(error), headers_of(error))
 
 
+_calls_running: collections.Counter[int] = collections.Counter()  # By the id of the session that they use.
+_counting = threading.Lock()
+
+
 @contextlib.contextmanager
 def _timeouts() -> Iterator[None]:
-    """Give each request of the client's session a time-out. All of its HTTP libraries have `request`."""
+    """Give each request of the client's session a time-out, for as long as any call of ours runs.
+
+    The client has no setting for this, but the session of each of its HTTP libraries has the method `request`.
+    """
     import huggingface_hub
 
     session: Any = huggingface_hub.get_session()
-    if "request" in vars(session):  # An outer call, or another thread, has seen to it.
-        yield
-        return
-    request = session.request
 
     def with_timeout(*arguments: Any, timeout: Any = None, **options: Any) -> Any:
-        return request(*arguments, timeout=timeout if isinstance(timeout, (int, float)) else TIMEOUT, **options)
+        if not isinstance(timeout, (int, float)):
+            timeout = TIMEOUT
+        return type(session).request(session, *arguments, timeout=timeout, **options)
 
-    session.request = with_timeout
+    with _counting:
+        _calls_running[id(session)] += 1
+        session.request = with_timeout
     try:
         yield
     finally:
-        vars(session).pop("request", None)
+        with _counting:
+            _calls_running[id(session)] -= 1
+            if not _calls_running[id(session)]:
+                del _calls_running[id(session)]
+                del session.request
 
 
 def first_line(error: BaseException) -> str:

@@ -11,7 +11,8 @@ from ..format import manifest as manifests
 from ..format import shards_csv, tar
 from .cache import Cache, Scratch, SetCache
 from .cached_store import CachedStore, Memory
-from .local import LocalStore, PathLike
+from .local import PathLike
+from .local_store import LocalStore
 from .store import Store
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)

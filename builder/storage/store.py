@@ -1,61 +1,21 @@
 """Where a set's files are stored: a local folder, or any other place that can give ranges of bytes."""
 
-import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
 
 from ..errors import MissingError
 from ..format import tar
 from ..naming.layouts import is_junk
-
-if TYPE_CHECKING:
-    from .cache import Scratch, SetCache
-
-CHUNK = 1 << 20
-
-
-class File(ABC):
-    """An open file that many threads may read at once."""
-
-    @property
-    @abstractmethod
-    def size(self) -> int: ...
-
-    @abstractmethod
-    def chunks(self, start: int, end: int) -> Iterator[bytes]: ...
-
-    def read(self, offset: int, size: int) -> bytes:
-        return b"".join(self.chunks(offset, offset + size))
-
-    def stream(self) -> io.BufferedReader:
-        return as_stream(self.chunks(0, self.size))
-
-
-def as_stream(chunks: Iterator[bytes]) -> io.BufferedReader:
-    return io.BufferedReader(_Chunks(chunks), CHUNK)
-
-
-class _Chunks(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = chunks, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count
+from .cache import Scratch, SetCache
+from .file import File
 
 
 class Store(ABC):
     """A folder. Stores hold no open resource, so they pickle."""
 
     local = False
-    cache: "SetCache | None" = None
-    scratch: "Scratch | None" = None
+    cache: SetCache | None = None
+    scratch: Scratch | None = None
 
     @abstractmethod
     def label(self, name: str = "") -> str:

@@ -1,17 +1,18 @@
 """Running one job for each shard: here, in forked processes, or on the caller's executor."""
 
-import collections
 import concurrent.futures as futures
-import contextlib
+import functools
+import itertools
 import multiprocessing
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ..errors import UsageError, WriteError
+from .progress import progress_bar
 
 J = TypeVar("J")
 R = TypeVar("R")
@@ -29,25 +30,25 @@ class Runner:
         if workers is not None and (type(workers) is not int or workers < 1):
             raise UsageError(f"workers is {workers!r}, but must be at least 1.")
         self._workers = workers or cores()
-        self._executor, self._own = executor, False
-        self._progress = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
+        self._executor = executor
+        self._owns_executor = False
+        self.on_cluster = executor is not None  # The caller's executor may run jobs on other machines.
+        self.progress = progress
         self._running: dict[futures.Future[Any], Any] = {}
 
     def __enter__(self) -> "Runner":
         return self
 
     def __exit__(self, *_: object) -> None:
-        # Nobody may still be writing when the caller clears the staging folder.
-        if self._own and self._executor:
-            # Cancelling from here would race with the pool's own thread when Ctrl-C has killed the workers.
-            self._executor.shutdown(cancel_futures=True)
-        else:
-            futures.wait([future for future in self._running if not future.cancel()])
+        self._abandon_running()
+        if self._owns_executor and self._executor:
+            self._executor.shutdown()
 
     def _start(self, jobs: int) -> None:
-        if self._executor or min(jobs, self._workers) < 2:
+        workers = min(jobs, self._workers)
+        if self._executor or workers < 2:
             return
-        workers, self._own = min(jobs, self._workers), True
+        self._owns_executor = True
         # Spawned processes would run the caller's script again, and only Linux forks safely.
         if sys.platform == "linux" and not multiprocessing.current_process().daemon:
             self._executor = futures.ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), die_with_parent)
@@ -55,47 +56,60 @@ class Runner:
             self._executor = futures.ThreadPoolExecutor(workers)
 
     def run(
-        self, function: Callable[[J], R], jobs: Iterable[J], count: int, title: str | None
+        self, function: Callable[[J], R], jobs: Sequence[J], title: str | None, prefetch: bool = True
     ) -> Iterator[tuple[J, Callable[[], R]]]:
-        """Each job as it ends, with a function that gives its result or raises its error."""
-        self._start(count)
-        with self._bar(title, count) as advance:
-            for ended in self._ended(function, iter(jobs)):
-                yield ended
-                advance()
+        """Each job as it ends, with a function that gives its result or raises its error.
 
-    def _ended(self, function: Callable[[J], R], jobs: Iterator[J]) -> Iterator[tuple[J, Callable[[], R]]]:
+        A `title` shows a progress bar. Without `prefetch`, our own workers each hold one result at most.
+        """
+        self._start(len(jobs))
+        most_running = _MOST_SUBMITTED
+        if self._owns_executor:
+            most_running = 2 * self._workers if prefetch else self._workers
+        shown = self.progress if title else False
+        with progress_bar(title or "", "shard", len(jobs), shown) as bar:
+            for ended in self._ended(function, iter(jobs), most_running):
+                yield ended
+                bar.update()
+
+    def _ended(
+        self, function: Callable[[J], R], jobs: Iterator[J], most_running: int
+    ) -> Iterator[tuple[J, Callable[[], R]]]:
         if self._executor is None:
             for job in jobs:
-                yield job, lambda job=job: function(job)  # type: ignore[misc]
+                yield job, functools.partial(function, job)
             return
-        done: collections.deque[futures.Future[R]] = collections.deque()
-        most = 2 * self._workers if self._own else _MOST_SUBMITTED
+        self._abandon_running()
+        running = self._running
+        done: list[futures.Future[R]] = []
         try:
             while True:
-                while len(self._running) < most and (waiting := next(jobs, None)) is not None:
-                    self._running[self._executor.submit(function, waiting)] = waiting
-                if not self._running:
+                for job in itertools.islice(jobs, most_running - len(running)):
+                    running[self._executor.submit(function, job)] = job
+                if not running:
                     return
-                done = done or collections.deque(futures.wait(self._running, return_when="FIRST_COMPLETED").done)
-                future = done.popleft()
-                if isinstance(error := future.exception(), futures.BrokenExecutor):
+                if not done:
+                    finished = futures.wait(running, return_when="FIRST_COMPLETED").done
+                    done = [future for future in running if future in finished]
+                future = done.pop(0)
+                error = future.exception()
+                if isinstance(error, futures.BrokenExecutor):
                     raise error
-                yield self._running.pop(future), future.result
+                yield running.pop(future), future.result
         except futures.BrokenExecutor:
             raise WriteError(
                 "A worker process died, perhaps for lack of memory. Run again, with fewer workers."
             ) from None
 
-    @contextlib.contextmanager
-    def _bar(self, title: str | None, count: int) -> Iterator[Callable[[], object]]:
-        if not self._progress or title is None or not count:
-            yield lambda: None
-            return
-        from tqdm import tqdm
-
-        with tqdm(total=count, desc=title, unit="shard", mininterval=0.1 if sys.stderr.isatty() else 10) as bar:
-            yield bar.update
+    def _abandon_running(self) -> None:
+        """End the jobs of a run that an error stopped: none may still write when the staging folder is cleared."""
+        running, self._running = self._running, {}
+        if self._owns_executor and self._executor and running:
+            # Cancelling from here would race with the pool's own thread when Ctrl-C has killed the workers.
+            self._executor.shutdown(cancel_futures=True)
+            self._executor, self._owns_executor = None, False
+        else:
+            futures.wait([future for future in running if not future.cancel()])
 
 
 def die_with_parent() -> None:

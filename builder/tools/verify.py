@@ -80,7 +80,7 @@ def verify(
     shards = [shard for split in splits for shard in split.shards]
     found: dict[Shard, tuple[list[Problem], dict[str, int]]] = {}
     with Runner(workers, executor, progress) as runner:
-        for (shard, _), result in runner.run(_check, [(shard, decode) for shard in shards], len(shards), "Verifying"):
+        for (shard, _), result in runner.run(_check, [(shard, decode) for shard in shards], "Verifying"):
             found[shard] = result()
     report.shards = len(shards)
     report.problems += [problem for shard in shards for problem in found[shard][0]]

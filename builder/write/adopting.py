@@ -14,7 +14,7 @@ from ..shards import shard_set as shard_sets
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, Record
 from ..storage import local
-from ..storage.local import LocalStore
+from ..storage.local_store import LocalStore
 from ..storage.workers import Runner
 from .split_folder import SplitFolder, is_split_name
 from .staging import staged_paths
@@ -95,7 +95,7 @@ def _adopt_split(folder: SplitFolder, splits_of: dict[str, str], runner: Runner,
     shards = [ScannedShard(store, prefix, n, None if force else records.get(n), "", known_shards.get(n)) for n in tars]
     index_one = functools.partial(_index_one, folder.staging, force)
     found: dict[str, tuple[Entry, str | None, list[int]]] = {}
-    for shard, result in runner.run(index_one, shards, len(shards), "Indexing"):
+    for shard, result in runner.run(index_one, shards, "Indexing"):
         try:
             entry, layout, ids, remarks = result()
         except DATA_FAULTS as error:

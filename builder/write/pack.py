@@ -15,7 +15,8 @@ from ..read.reader import ShardReader, epoch_of, tables_of
 from ..rows.row_table import RowTable
 from ..rows.skipping import Skipper
 from ..shards import shard_set as shard_sets
-from ..storage.local import LocalStore, PathLike
+from ..storage.local import PathLike
+from ..storage.local_store import LocalStore
 from ..storage.source import is_hub_id
 from . import pose_ids, repacking
 from .poses import NO_ID, LooseFiles, Pose, stored_poses

@@ -17,7 +17,8 @@ from ..format.manifest import Entry, Manifest
 from ..shards import shard_set as shard_sets
 from ..shards.indexed_shard import IndexedShard
 from ..storage import local, owned_folder
-from ..storage.local import LocalStore, PathLike, local_folder
+from ..storage.local import PathLike, local_folder
+from ..storage.local_store import LocalStore
 from ..storage.owned_folder import OwnedFolder
 from ..storage.source import Source
 from .staging import staged_paths

@@ -183,7 +183,7 @@ class Transaction:
 
     def _run(self, work: Callable[[Job], T], jobs: Sequence[Job], title: str) -> Iterable[tuple[Job, T]]:
         """The result of each job. One whose shard another writer has replaced meanwhile is noted as stale instead."""
-        for job, result in self.runner.run(work, jobs, len(jobs), title):
+        for job, result in self.runner.run(work, jobs, title):
             try:
                 yield job, result()
             except (DamagedError, MissingError):
