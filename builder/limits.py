@@ -6,6 +6,7 @@ MEMBER_BYTES = 2_000_000_000  # One read and one Arrow value both end a little a
 INFLATED_BYTES = 1 << 30
 PICKLE_DEPTH = 64
 PICKLE_STEPS = 5_000_000
+YAML_ALIAS_VALUES = 100_000  # How many values the aliases of one document may add to it.
 
 
 def check_member(name: str, size: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from .. import yaml_text
 from ..errors import DecodeError, UsageError
 from ..geometry.declaration import CHOICES, Geometry
 from ..storage.local import PathLike
@@ -16,7 +17,7 @@ from .tables import folded
 def read(path: PathLike) -> Geometry:
     """Keys and conventions may be in any letter case. Every scalar is read as text, so a joint may be called `no`."""
     try:
-        node = yaml.compose(read_text(path), yaml.BaseLoader)
+        node = yaml_text.compose(read_text(path), yaml.BaseLoader)
         if not isinstance(node, yaml.MappingNode):
             raise UsageError("it needs a line for each role, such as `K: npz.K`.")
         names, values = {folded(field.name): field.name for field in dataclasses.fields(Geometry)}, {}

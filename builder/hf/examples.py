@@ -14,7 +14,7 @@ from datasets.iterable_dataset import ExamplesIterable
 from ..errors import UsageError
 from ..rows import shuffling
 from ..rows.row_table import Row
-from ..train import ranks
+from ..train import frameworks as ranks
 from .streams import TableStream
 
 _LANES = 6720  # Each is every 6,720th position of an epoch. Most counts of ranks and of workers divide this.
@@ -52,7 +52,7 @@ class Examples(ExamplesIterable):
         # `datasets` keeps the epoch and the ranks to itself, but its dataset calls this just before each pass.
         owners = (
             frame.f_locals.get("self")
-            for frame in ranks.callers()
+            for frame in ranks.callers_in("datasets")
             if "datasets." in frame.f_globals.get("__name__", "")
         )
         self._prepare(dataset := next((owner for owner in owners if isinstance(owner, datasets.IterableDataset)), None))
@@ -110,7 +110,7 @@ class OrderedExamples(Examples):
     ) -> None:
         super().__init__(stream, lanes)
         self._seed, self._even = seed, even
-        self._torch = ranks.of_torch()  # Spawned workers have no process group.
+        self._torch = ranks.torch_ranks()  # Spawned workers have no process group.
         self._world = 1
         self._own_rank: int | None = None
         self._lightning: int | None = None  # Its epoch, as of the start of a spawned worker.
@@ -122,7 +122,7 @@ class OrderedExamples(Examples):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        torch = None if ranks.dealer() else ranks.of_torch() or self._torch
+        torch = None if ranks.sharding_framework() else ranks.torch_ranks() or self._torch
         return vars(self) | {"_torch": torch, "_lightning": self._lightning_epoch()}
 
     def _lightning_epoch(self) -> int | None:
@@ -140,8 +140,8 @@ class OrderedExamples(Examples):
         if nodes := getattr(dataset, "_distributed", None):
             self._world, self._own_rank = nodes.world_size, None
         else:  # A framework that deals out the rows itself needs all of them, padded for its ranks.
-            rank, self._world = ranks.of_torch() or self._torch or (0, 1)
-            self._own_rank = None if ranks.dealer() else rank
+            rank, self._world = ranks.torch_ranks() or self._torch or (0, 1)
+            self._own_rank = None if ranks.sharding_framework() else rank
 
     def _init_state_dict(self) -> dict[str, Any]:
         state = super()._init_state_dict()

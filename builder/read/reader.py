@@ -95,6 +95,7 @@ class ShardReader:
         self.row_table = stored.with_views()
         self.transform = transform
         self._epoch = SharedInteger(0)
+        self._has_own_epoch = False  # The caller chose the epoch, and no sampler has taken it over yet.
         self._on_bad_files = on_bad_files
         self._skipper.add(stored.opened.skipped)
 
@@ -164,8 +165,13 @@ class ShardReader:
         return self._epoch.get()
 
     def set_epoch(self, epoch: int) -> None:
-        """Draw other crops and views, also in workers that are running. `Sampler.set_epoch` calls this."""
+        """Draw other crops and views, also in running workers. This reader's samplers and streams follow it."""
         self._epoch.set(operator.index(epoch))
+        self._has_own_epoch = True
+
+    def _follow_sampler(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+        self._has_own_epoch = False
 
     def fingerprint(self) -> str:
         """Name the rows and their order.
@@ -222,10 +228,18 @@ class ShardReader:
         Raises:
             ShardError: A row cannot be read. With `on_bad_files`, only if that holds for all of them.
         """
+        rows = [row for _, row in self._untransformed(items, epoch)]
+        return list(map(self.transform, rows)) if self.transform else rows
+
+    def _untransformed(self, items: Sequence[int], epoch: int) -> list[tuple[int, Row]]:
+        """The rows that can be read, each after its position in `items`."""
         numbers = list(map(self._keys.number, items))
-        rows = list(self._rows(fetching.together(self.row_table, numbers, epoch)))
+        fetched = enumerate(fetching.together(self.row_table, numbers, epoch))
+        tagged = ((position, location, fetch) for position, (_, location, fetch) in fetched)
+        rows = list(self._skipper.good(tagged, decoding.row))
+        self._skipper.report()
         if numbers and not rows:
-            return [self[numbers[0]]]  # No batch can be empty, so this raises the first row's fault.
+            return [(0, self._decoded(numbers[:1], epoch)[0])]  # No batch can be empty, so this raises the fault.
         return rows
 
     def __iter__(self) -> Iterator[Any]:
@@ -477,9 +491,11 @@ def concat(readers: Iterable[ShardReader]) -> ShardReader:
 def _combined(readers: Sequence[ShardReader], table: RowTable) -> ShardReader:
     """A reader of a table that was made from several. Its epoch is that of the readers whose rows depend on theirs."""
     combined = readers[0].over(table)
-    epochs = [reader.epoch for reader in readers if reader.row_table.depends_on_epoch]
-    if epochs:
-        combined.set_epoch(epochs[0])
+    varying = [reader for reader in readers if reader.row_table.depends_on_epoch]
+    if varying:
+        combined._epoch.set(varying[0].epoch)
+        combined._has_own_epoch = varying[0]._has_own_epoch
+    epochs = [reader.epoch for reader in varying]
     if len(set(epochs)) > 1:
         warn(f"The readers are in the epochs {epochs}, and the result has one: {epochs[0]}. Call set_epoch on it.")
     return combined

@@ -1,42 +1,42 @@
 """`Loader`: batches that worker processes decode, crop and stack, in memory that they share with the caller."""
 
-import collections
 import contextlib
-import io
 import itertools
 import math
 import multiprocessing
-import os
-import pickle
-import signal
-import sys
-import traceback
-import warnings
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from multiprocessing.connection import Connection, wait
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 
-from ..errors import ShardError, ShardWarning, UsageError, at_least
-from ..geometry import crops
+from ..errors import UsageError, at_least
 from ..read.reader import ShardReader
-from ..storage import local
-from ..storage import workers as processes
-from . import collate
+from ..rows import shuffling
+from ..storage.workers import cores
+from . import batches, collate, random_states
+from .batches import Batch, Task
 from .sampler import Sampler
-
-_AHEAD = 2  # Batches that each worker has in hand.
-_SPARE = 3  # Buffers for batches that the caller holds. One that keeps more gets copies.
-_SMALL = 4096  # Arrays below this size are quicker through the pipe.
+from .worker_pool import WorkerPool
 
 
 class Loader:
-    """Batches of a reader's rows as `collate` stacks them, in the order of `sampler`. It needs no torch.
+    """Batches of a reader's rows as `collate` stacks them. It needs no torch, and a batch is the caller's to keep.
 
-    The default sampler is `Sampler(reader)`, which shuffles. `workers` processes do the work: by default one for each
-    core, and with 0 the caller itself. Arrays are numpy's, or torch's with `tensors`. A batch is the caller's to keep.
+    Before the reader's transform gets a row, the random states of Python, numpy and torch are seeded from the seed, the
+    epoch and the row. So its draws are the same on any number of workers, and after a resume.
+
+    Args:
+        reader: The rows.
+        batch_size: The rows in a batch.
+        sampler: The order of the rows. By default `Sampler(reader)`, which shuffles.
+        workers: The number of processes. By default one for each core, and with 0 the caller does the work.
+        tensors: Give torch's tensors in the place of numpy's arrays.
+        drop_last: Leave out a last batch that is short.
+        seed: The seed for a transform's draws, and for the default sampler. By default that of a `Sampler`, or else 0.
+
+    Raises:
+        UsageError: `reader` is no `ShardReader`, or a number is out of range.
     """
 
     def __init__(
@@ -48,16 +48,27 @@ class Loader:
         *,
         tensors: bool = False,
         drop_last: bool = False,
+        seed: int | None = None,
     ) -> None:
         if not isinstance(reader, ShardReader):
             raise UsageError(f"Loader takes a ShardReader, and this is a {type(reader).__name__}.")
         at_least("batch_size", batch_size, 1)
         at_least("workers", workers or 0, 0)
-        self.reader, self.batch_size, self.sampler = reader, batch_size, Sampler(reader) if sampler is None else sampler
-        self._workers = processes.cores() if workers is None else workers
-        self._tensors, self._drop_last = tensors, drop_last
-        self._pool: _Pool | None = None
-        self._used: int | None = None  # The rows that this pass has handed out.
+        self.reader = reader
+        self.batch_size = batch_size
+        self.sampler = Sampler(reader, seed or 0) if sampler is None else sampler
+        if seed is None:
+            seed = self.sampler._seed if isinstance(self.sampler, Sampler) else 0
+        self._seed = operator.index(seed)
+        self._workers = cores() if workers is None else workers
+        self._tensors = tensors
+        self._drop_last = drop_last
+        self._pool: WorkerPool | None = None
+        self._used_rows: int | None = None  # How many the running pass has handed out. None until a pass begins.
+        # A loop that is run again with no new epoch has the same order and crops, but a transform draws anew.
+        self._last_epoch: int | None = None
+        self._rerun = 0
+        self._share_epoch()
 
     def __enter__(self) -> "Loader":
         return self
@@ -70,217 +81,96 @@ class Loader:
 
     def close(self) -> None:
         """Stop the workers. Another pass starts them again."""
-        if pool := self._pool:
-            self._pool = None
+        pool, self._pool = self._pool, None
+        if pool:
             pool.stop()
 
     def __len__(self) -> int:
         rows = len(self.sampler)  # type: ignore[arg-type]
-        return rows // self.batch_size if self._drop_last else -(-rows // self.batch_size)
+        return rows // self.batch_size if self._drop_last else math.ceil(rows / self.batch_size)
+
+    def _share_epoch(self) -> None:
+        if isinstance(self.sampler, Sampler):
+            self.sampler._drive(self.reader)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order and the crops of the next pass."""
-        self._used = None
-        getattr(self.sampler, "set_epoch", lambda _: None)(epoch)
+        """Choose the order, the crops and the random draws of the next pass."""
+        is_loaded = self._used_rows is None and epoch == self._last_epoch
+        if not is_loaded:
+            self._last_epoch, self._rerun = None, 0
+        self._used_rows = None
         self.reader.set_epoch(epoch)
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
 
-    def _stateful(self) -> Sampler:
+    def _own_sampler(self) -> Sampler:
         if not isinstance(self.sampler, Sampler):
             raise UsageError("A Loader has a state only with a ps.Sampler as its sampler.")
         return self.sampler
 
     def state_dict(self) -> dict[str, Any]:
-        """The position as of the batches handed out. It resumes on any number of workers and ranks."""
-        return self._stateful().state_dict(self._used)
+        """Save the position as of the batches handed out.
+
+        Returns:
+            A small dict that JSON can hold. It resumes on any number of workers and ranks.
+
+        Raises:
+            UsageError: The sampler is no `Sampler`.
+        """
+        state = self._own_sampler().state_dict(self._used_rows)
+        if self._rerun and state["epoch"] == self._last_epoch:
+            state["rerun"] = self._rerun
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._stateful().load_state_dict(state)
-        self._used = None
+        """Go on from a state, with its epoch's order, crops and draws.
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        numbers, self._used = iter(self.sampler), 0
-        return self._pass(numbers, self.reader.epoch)
+        Raises:
+            UsageError: The state is from other data or another order, or the sampler is no `Sampler`.
+        """
+        self._own_sampler().load_state_dict(state)
+        self._used_rows = None
+        self._last_epoch, self._rerun = state["epoch"], state.get("rerun", 0)
 
-    def _pass(self, numbers: Iterator[int], epoch: int) -> Iterator[dict[str, Any]]:
-        tasks: Iterator[list[int]] = iter(lambda: list(itertools.islice(numbers, self.batch_size)), [])
-        if self._drop_last:
-            tasks = (task for task in tasks if len(task) == self.batch_size)
+    def __iter__(self) -> Iterator[Batch]:
+        self._share_epoch()
+        numbers = iter(self.sampler)
+        epoch = self.reader.epoch
+        if epoch != self._last_epoch:
+            self._last_epoch, self._rerun = epoch, 0
+        elif self._used_rows:
+            self._rerun += 1
+        self._used_rows = 0
+        return self._pass(self._tasks(numbers, epoch, shuffling.key(self._seed, epoch, self._rerun)))
+
+    def _tasks(self, numbers: Iterator[int], epoch: int, seed: int) -> Iterator[Task]:
+        while chunk := list(itertools.islice(numbers, self.batch_size)):
+            if len(chunk) == self.batch_size or not self._drop_last:
+                yield Task(chunk, epoch, seed)
+
+    def _pass(self, tasks: Iterator[Task]) -> Iterator[Batch]:
+        can_have_children = not multiprocessing.current_process().daemon
         try:
-            for task, batch in self._batches(tasks, epoch):
-                self._used = (self._used or 0) + len(task)
+            made = self._in_workers(tasks) if self._workers and can_have_children else map(self._here, tasks)
+            for task, batch in made:
+                self._used_rows = (self._used_rows or 0) + len(task.numbers)
                 yield collate.as_tensors(batch) if self._tensors else batch
                 del batch  # Its buffer is free once the caller lets go too.
         except (Exception, KeyboardInterrupt):
             self.close()
             raise
 
-    def _batches(self, tasks: Iterator[list[int]], epoch: int) -> Iterator[tuple[list[int], dict[str, Any]]]:
-        if not self._workers or multiprocessing.current_process().daemon:
-            return ((task, _batch(self.reader, task, epoch, np.empty)) for task in tasks)
-        if self._pool is None or self._pool.owner != os.getpid():
-            if (first := next(tasks, None)) is None:
-                return iter(())
-            self._pool = _Pool(self.reader, self._workers, self._batch_bytes(first[0], epoch))
-            tasks = itertools.chain([first], tasks)
-        return self._pool.run(tasks, epoch)
+    def _here(self, task: Task) -> tuple[Task, Batch]:
+        with random_states.preserved() if batches.runs_user_code(self.reader) else contextlib.nullcontext():
+            return task, batches.make_batch(self.reader, task, np.empty)
 
-    def _batch_bytes(self, number: int, epoch: int) -> int:
-        """An estimate from one row. What does not fit in a buffer comes through the pipe."""
-        sizes = [0]
-
-        def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-            sizes.append((array := np.empty(shape, dtype)).nbytes + 64)
-            return array
-
-        with contextlib.suppress(Exception):  # The worker that gets this row reports it.
-            collate.stack([self.reader[number]], allocate)
-        return sum(sizes) * self.batch_size + _SMALL
-
-
-def _batch(reader: ShardReader, task: list[int], epoch: int, allocate: collate.Allocate) -> dict[str, Any]:
-    slots = collate.Slots(len(task), allocate)
-    # A transform would make new arrays anyway, and pose rows and clips have more pictures than the batch has rows.
-    in_place = reader.transform is None and not {"views", "frames"} & set(reader.row_table.fixed)
-    before = crops.CANVAS.set(slots.next if in_place else None)
-    try:
-        return collate.stack(reader.batch(task, epoch), allocate, slots)
-    finally:
-        crops.CANVAS.reset(before)
-
-
-class _Pool:
-    def __init__(self, reader: ShardReader, workers: int, size: int) -> None:
-        # Only Linux forks safely. Shared arrays have no name, so nothing is left behind, however the processes end.
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        self.owner, self._reader = os.getpid(), reader
-        self._buffers = [context.RawArray("B", size) for _ in range(workers * _AHEAD + _SPARE + 1)]
-        self._free = collections.deque(range(len(self._buffers)))
-        self._sent: collections.deque[tuple[list[int], int, int]] = collections.deque()  # Task, worker and buffer.
-        self._pass: object = None
-        self._pipes: list[Connection] = []
-        self._processes: list[Any] = []
-        self.stop = weakref.finalize(self, _stop, self._processes, self._pipes, self.owner)
-        for _ in range(workers):
-            ours, theirs = context.Pipe()
-            self._pipes.append(ours)
-            self._processes.append(context.Process(target=_work, args=(reader, theirs, self._buffers), daemon=True))
-            with local.holding_ctrl_c():
-                self._processes[-1].start()
-            theirs.close()
-
-    def run(self, tasks: Iterator[list[int]], epoch: int) -> Iterator[tuple[list[int], dict[str, Any]]]:
-        self._pass = token = object()
-        while self._sent:  # An earlier pass was left before its end.
-            _, worker, buffer = self._sent.popleft()
-            self._answer(worker)
-            self._free.append(buffer)
-        turns = itertools.cycle(range(len(self._pipes)))
-        while True:
-            if self._pass is not token:
-                raise UsageError("A newer loop over this Loader has begun. Use two Loaders for two loops at once.")
-            while len(self._sent) < _AHEAD * len(self._pipes) and (task := next(tasks, None)) is not None:
-                self._sent.append((task, worker := next(turns), buffer := self._free.pop()))
-                with contextlib.suppress(OSError):  # Waiting for the answer shows that it died.
-                    self._pipes[worker].send((task, epoch, buffer))
-            if not self._sent:
-                return
-            yield self._receive()
-
-    def _answer(self, worker: int) -> bytes:
-        pipe, process = self._pipes[worker], self._processes[worker]
-        with contextlib.suppress(EOFError, OSError):
-            if pipe in wait([pipe, process.sentinel]):
-                return pipe.recv_bytes()
-        process.join(5)
-        raise ShardError(
-            f"A worker of the Loader died with status {process.exitcode}, perhaps for lack of memory. "
-            "Try fewer workers or smaller batches, or workers=0 to see the cause."
-        )
-
-    def _receive(self) -> tuple[list[int], dict[str, Any]]:
-        task, worker, buffer = self._sent[0]
-        answer = self._answer(worker)
-        self._sent.popleft()
-        memory = np.frombuffer(self._buffers[buffer], np.uint8)
-        if len(self._free) + len(self._sent) < _AHEAD * len(self._pipes):
-            memory = memory.copy()
-            self._free.append(buffer)
-        else:
-            weakref.finalize(memory, self._free.append, buffer).atexit = False
-        batch, error, said, skipped = _Unpickler(answer, memory).load()
-        self._reader._skipper.add(skipped)
-        for message in said:
-            warnings.warn(message, stacklevel=4)
-        if error:
-            raise error[0] from ShardError(f"In a worker of the Loader:\n{error[1]}")
-        return task, batch
-
-
-class _Pickler(pickle.Pickler):
-    """Arrays in the shared buffer travel as their places."""
-
-    def __init__(self, memory: np.ndarray) -> None:
-        self.file, self._memory, self._end = io.BytesIO(), memory, 0
-        self._places: dict[int, tuple[Any, ...]] = {}
-        super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
-
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        size = math.prod(shape) * dtype.itemsize
-        if size < _SMALL or dtype.hasobject or self._end + size > len(self._memory):
-            return np.empty(shape, dtype)
-        array: np.ndarray = np.ndarray(shape, dtype, self._memory, self._end)
-        self._places[id(array)], self._end = (shape, dtype, self._end), self._end + size + -size % 64
-        return array
-
-    def persistent_id(self, value: Any) -> Any:
-        return self._places.get(id(value)) if type(value) is np.ndarray else None
-
-
-class _Unpickler(pickle.Unpickler):
-    """For what our own workers send, never for stored data."""
-
-    def __init__(self, data: bytes, memory: np.ndarray) -> None:
-        super().__init__(io.BytesIO(data))
-        self._memory = memory
-
-    def persistent_load(self, place: Any) -> np.ndarray:
-        shape, dtype, start = place
-        return self._memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
-
-
-def _work(reader: ShardReader, pipe: Connection, buffers: list[Any]) -> None:
-    processes.die_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller, which then stops the workers.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            task, epoch, buffer = pipe.recv()
-            pipe.send_bytes(_answer(reader, task, epoch, np.frombuffer(buffers[buffer], np.uint8)))
-
-
-def _answer(reader: ShardReader, task: list[int], epoch: int, memory: np.ndarray) -> bytes:
-    pickler, before = _Pickler(memory), reader.skipped
-    try:
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always", ShardWarning)
-            batch = _batch(reader, task, epoch, pickler.allocate)
-        pickler.dump((batch, None, [each.message for each in said], reader.skipped - before))
-        return pickler.file.getvalue()
-    except Exception as error:
-        try:
-            pickle.loads(pickle.dumps(sent := error))
-        except Exception:
-            sent = ShardError(f"{type(error).__name__}: {error}")
-        return pickle.dumps((None, (sent, traceback.format_exc()), [], 0))
-
-
-def _stop(running: list[Any], pipes: list[Connection], owner: int) -> None:
-    if os.getpid() == owner:
-        for process in running:
-            if process.pid:
-                process.kill()
-                process.join()
-        for pipe in pipes:
-            pipe.close()
+    def _in_workers(self, tasks: Iterator[Task]) -> Iterator[tuple[Task, Batch]]:
+        first = next(tasks, None)
+        if first is None:
+            return iter(())
+        if self._pool is None or not self._pool.serves(self.reader):
+            self.close()
+            # The first batch may be the short end of a resumed epoch, and the buffers serve later epochs too.
+            rows = min(self.batch_size, len(self.sampler)) if isinstance(self.sampler, Sized) else len(first.numbers)
+            self._pool = WorkerPool(self.reader, self._workers, rows * batches.bytes_a_row(self.reader, first))
+        return self._pool.run(itertools.chain([first], tasks))

@@ -1,8 +1,8 @@
 """The poses of a row table, for a pack from shards to shards."""
 
 import collections
-import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..errors import ConflictError, MissingError, UsageError, abbreviate, warn
 from ..format import schema as schemas
@@ -12,136 +12,198 @@ from ..naming import layouts
 from ..naming.discover_poses import has_digits
 from ..naming.layouts import Place
 from ..read import fetching
-from ..rows.row_table import Member, RowTable
+from ..rows.locations import Member
+from ..rows.row_table import RowKind, RowTable
 from ..shards import indexing
 from ..shards.shard import Shard
 from . import declaring
 from .poses import NAME, Pose, StoredFiles, stored_names, stored_poses
 from .transaction import Transaction
 
+_Cells = dict[tuple[str, str], Member]  # The members of one pose, by the column and the view that its rows give them.
+
+
+class _File(NamedTuple):
+    name: str  # In the new pose.
+    member: Member
+
+
+class _Copy(NamedTuple):
+    pose: Pose
+    origin: Shard  # The shard that holds its name, or else its first file.
+
 
 def put_table(change: Transaction, table: RowTable, modalities: Collection[str] | None, epoch: int) -> None:
     """Put the files of a table's rows and columns, and what its sets declare. Names always come along."""
-    if "pose_id" not in table.fixed or any(each.opened.flat for each in table.sets):
+    _check_packable(table)
+    kept = {*modalities, schemas.label_column(table.columns)} if modalities else set(table.columns)
+    columns = {name: column.stored for name, column in table.columns.items() if name in kept}
+    starts = [start for start in table.shard_starts().tolist() if start < len(table)]
+    shards = list(dict.fromkeys(map(table.shard_of, starts)))
+    fetching.load_indexes(shards)
+
+    copier = _Copier(table.label, updating=change.mode == "update", packs_name_column=NAME.column in columns)
+    copies = [copier.copy(pose_id, _cells(table, numbers, columns, epoch)) for pose_id, numbers in _poses(table)]
+    prefixes = {shard: stored.manifest.pose_prefix for stored in table.sets for shard in stored.opened.shards}
+    change.prefix = _prefix_of_set(change, [prefixes.get(copy.origin) for copy in copies])
+    change.put(_with_unique_names(copies, prefixes, change.prefix))
+
+    for shard in shards:
+        strays = indexing.strays_of(shard.index) if shard.entry else []
+        if strays:
+            warn(f"Left out {len(strays)} files of {shard.label} that belong to no pose.")
+    _declare_geometry(change, table, columns)
+    _declare_metadata(change, table)
+
+
+def _check_packable(table: RowTable) -> None:
+    if any(stored.opened.flat for stored in table.sets):
         raise UsageError(f"{table.label} holds flat samples, not poses. Unpack it, and pack the files with a pattern.")
-    if "frames" in table.fixed or any(column.computed or column.inside for column in table.columns.values()):
+    if table.kind is RowKind.CLIP or any(column.computed or column.inside for column in table.columns.values()):
         raise UsageError(
             "pack copies stored files, and this reader makes clips, crops or reaches inside files. "
             "Pack the reader that it was made from, or write its rows with a ShardWriter."
         )
-    kept = {*(modalities or table.columns), *([schemas.label_column(table.columns)] if modalities else ())}
-    columns = {name: column.stored for name, column in table.columns.items() if name in kept}
-    names = sorted({*columns, *{NAME.column} & table.queryable.keys()})
-    shards = list(dict.fromkeys(table.shard_of(start) for start in table.shard_starts().tolist() if start < len(table)))
-    fetching.load_indexes(shards)
-    poses, copier = [], _Copier(change, table)
-    key_of = _pose_keys(table).__getitem__
-    for (_, pose_id), numbers in itertools.groupby(sorted(range(len(table)), key=key_of), key_of):
-        files: dict[tuple[str, str], Member] = {}
-        for number in numbers:
-            row = table.locate(number, epoch, (NAME.column,)).row | table.locate(number, epoch).row
-            for name, (at, view) in itertools.product(names, enumerate(row.get("views") or [row["view"]])):
-                if type(cell := row[name][at] if type(row[name]) is list else row[name]) is Member:
-                    files[name, view] = cell
-        poses.append(copier.pose(pose_id, files, NAME.column in columns))
-    change.put(copier.named(poses))
-    for shard in shards:
-        if shard.entry and (strays := indexing.strays_of(shard.index)):
-            warn(f"Left out {len(strays)} files of {shard.label} that belong to no pose.")
-    _declare(change, table, columns)
 
 
-def _pose_keys(table: RowTable) -> list[tuple[int, int]]:
-    ids, sources = table.from_index("pose_id"), table.from_index("source")
-    assert ids is not None
-    return list(zip([0] * len(ids) if sources is None else sources.tolist(), ids.tolist(), strict=True))
+def _poses(table: RowTable) -> list[tuple[int, list[int]]]:
+    """The id and the rows of each pose. Poses of different parts of a `concat` stay apart, even with one id."""
+    rows: dict[tuple[tuple[int, ...], Any], list[int]] = {}
+    for number in range(len(table)):
+        rows.setdefault(table.identify(number).pose, []).append(number)
+    return [(pose_id, rows[sources, pose_id]) for sources, pose_id in sorted(rows)]
+
+
+def _cells(table: RowTable, numbers: Iterable[int], columns: Collection[str], epoch: int) -> _Cells:
+    names = sorted({*columns, NAME.column} & table.queryable.keys())
+    cells: _Cells = {}
+    for number in numbers:
+        # Naming all columns would give the labels' values in the place of their files.
+        row = table.locate(number, epoch, (NAME.column,)).row | table.locate(number, epoch).row
+        views = row["views"] if table.kind is RowKind.POSE else [row["view"]]
+        for name in names:
+            per_view = row[name] if type(row[name]) is list else [row[name]] * len(views)
+            for view, cell in zip(views, per_view, strict=True):
+                if type(cell) is Member:
+                    cells[name, view] = cell
+    return cells
 
 
 class _Copier:
-    def __init__(self, change: Transaction, table: RowTable) -> None:
-        self._change, self._label = change, table.label
-        self._prefixes = {shard: each.manifest.pose_prefix for each in table.sets for shard in each.opened.shards}
+    """Makes a pose of the members that some rows have. After a `join`, those lie in several shards."""
+
+    def __init__(self, label: str, updating: bool, packs_name_column: bool) -> None:
+        self._label = label
+        self._updating = updating
+        self._packs_name_column = packs_name_column
         self._names: dict[Shard, dict[int, str]] = {}
-        self._origins: list[Shard] = []
 
-    def pose(self, pose_id: int, files: dict[tuple[str, str], Member], wants_name: bool) -> Pose:
-        """From the member of each column and view."""
-        stored = {shard: stored_poses(shard, [pose_id])[pose_id] for shard in {each.shard for each in files.values()}}
-        parts: dict[Place, tuple[str, Member]] = {}
-        for (column, view), member in files.items():
-            match, was = stored[member.shard].match, member.column.stored
-            at = match.cells[was][match.views.index(view) if view in match.views else 0]
-            place = Place(column, None if was in match.shared else view, match.extensions[at])
-            if column != NAME.column or wants_name or pose_id in self._names_in(member.shard):
-                keeps = match.is_tree and column == was and self._change.mode != "update"
-                parts.setdefault(place, (match.names[at] if keeps else layouts.tree_name(place), member))
-        if all(place.view is None for place in parts) and (not parts or self._change.mode != "update"):
+    def copy(self, pose_id: int, cells: _Cells) -> _Copy:
+        shards = {member.shard for member in cells.values()}
+        originals = {shard: stored_poses(shard, [pose_id])[pose_id] for shard in shards}
+        files = self._files(pose_id, cells, originals)
+        has_view = any(place.view is not None for place in files)
+        if not files or not (has_view or self._updating):
             raise MissingError(f"Pose {pose_id} of {self._label} has no view in the columns that are packed.")
-        first = (parts.get(NAME) or next(iter(parts.values())))[1].shard
-        self._origins.append(first)
-        name = self._names_in(first).get(pose_id) if NAME in parts else None
-        if self._change.mode == "update":
-            names, order = tuple(name for name, _ in parts.values()), list(range(len(parts)))
-        elif (
-            len(stored) == 1
-            and parts.keys() == stored[first].match.places().keys()
-            and all(place.column == member.column.stored for place, (_, member) in parts.items())
-        ):
-            return stored[first]._replace(name=name)
-        else:
-            match, order = layouts.match_renamed({place: name for place, (name, _) in parts.items()})
-            names = match.names
-        members = [list(parts.values())[at][1] for at in order]
-        return Pose(
-            pose_id, names, StoredFiles([each.shard for each in members], [each.number for each in members]), name
-        )
 
-    def _names_in(self, shard: Shard) -> dict[int, str]:
+        if NAME in files:
+            origin = files[NAME].member.shard
+            name = self._name(origin, pose_id)
+        else:
+            origin = next(iter(files.values())).member.shard
+            name = None
+        if not self._updating and len(originals) == 1 and _is_whole(originals[origin], files):
+            return _Copy(originals[origin]._replace(name=name), origin)
+
+        listed = list(files.values())
+        file_names = tuple(file.name for file in listed)
+        if not self._updating:  # An update matches its files to the stored views later.
+            match, order = layouts.match_renamed({place: file.name for place, file in files.items()})
+            file_names, listed = match.names, [listed[position] for position in order]
+        stored = StoredFiles([file.member.shard for file in listed], [file.member.number for file in listed])
+        return _Copy(Pose(pose_id, file_names, stored, name), origin)
+
+    def _files(self, pose_id: int, cells: _Cells, originals: Mapping[Shard, Pose]) -> dict[Place, _File]:
+        """Each file once, by its place in the new pose. It keeps its name where that still says the place."""
+        matches = {shard: pose.match for shard, pose in originals.items()}
+        files: dict[Place, _File] = {}
+        for (column, view), member in cells.items():
+            # A name that identifies the pose always comes along. One that is data comes only with its column.
+            if column == NAME.column and not self._packs_name_column and self._name(member.shard, pose_id) is None:
+                continue
+            match, stored_column = matches[member.shard], member.column.stored
+            is_shared = stored_column in match.shared
+            position = match.cells[stored_column][match.views.index(view) if view in match.views else 0]
+            place = Place(column, None if is_shared else view, match.extensions[position])
+            keeps_name = match.is_tree and column == stored_column and not self._updating
+            files.setdefault(place, _File(match.names[position] if keeps_name else layouts.tree_name(place), member))
+        return files
+
+    def _name(self, shard: Shard, pose_id: int) -> str | None:
         if shard not in self._names:
             self._names[shard] = stored_names(shard)
-        return self._names[shard]
-
-    def named(self, poses: list[Pose]) -> list[Pose]:
-        """A set has one prefix for its ids, so the poses of another become named: dog7 stays dog7 among the cats."""
-        folder = self._change.folder
-        prefixes = [self._prefixes.get(shard) for shard in self._origins]
-        stored = [manifest.pose_prefix for manifest in folder.manifests().values()]
-        own = self._change.prefix = next((each for each in (*stored, *prefixes) if each is not None), None)
-        times = collections.Counter((self._origins[at].store.label(), pose.name) for at, pose in enumerate(poses))
-        found = []
-        for pose, prefix, shard in zip(poses, prefixes, self._origins, strict=True):
-            if times[shard.store.label(), pose.name] > 1:
-                pose = pose._replace(name=None)  # A text that several poses have is data.
-            if (
-                prefix not in (None, own)
-                and not has_digits(prefix or "")
-                and not any("name." in name for name in pose.names)
-            ):
-                pose = pose._replace(name=f"{prefix}{pose.id}")
-            found.append(pose)
-        return found
+        return self._names[shard].get(pose_id)
 
 
-def _declare(change: Transaction, table: RowTable, columns: dict[str, str]) -> None:
-    geometries = [each.manifest.geometry for each in table.sets if each.manifest.geometry]
-    there = change.folder.root_manifest()
-    geometry, lacking = roles.in_columns(geometries[0], columns) if geometries else (None, [])
-    for other in [*geometries[1:], *([there.geometry] if there and there.geometry and geometry else [])]:
-        ours = geometry if there and other is there.geometry else geometries[0]
-        if ours and (differing := Geometry.from_dict(ours).differences(Geometry.from_dict(other))):
-            raise ConflictError(
-                f"The sets declare different geometries: they disagree on {abbreviate(differing)}. One set has one "
-                "convention, so keep them apart and mix them with ps.concat."
-            )
-    if not (there and there.geometry):
-        change.declare(geometry=geometry)
+def _is_whole(original: Pose, files: Mapping[Place, _File]) -> bool:
+    """Whether these are all files of a stored pose, each in its own column."""
+    is_renamed = any(place.column != file.member.column.stored for place, file in files.items())
+    return not is_renamed and files.keys() == original.match.places().keys()
+
+
+def _prefix_of_set(change: Transaction, prefixes: Sequence[str | None]) -> str | None:
+    """A set has one prefix for its ids: the one that it has already, or else that of the first new pose."""
+    stored = [manifest.pose_prefix for manifest in change.folder.manifests().values()]
+    return next((prefix for prefix in (*stored, *prefixes) if prefix is not None), None)
+
+
+def _with_unique_names(copies: list[_Copy], prefixes: Mapping[Shard, str | None], own_prefix: str | None) -> list[Pose]:
+    uses = collections.Counter((origin.store.label(), pose.name) for pose, origin in copies)
+    poses = []
+    for pose, origin in copies:
+        if uses[origin.store.label(), pose.name] > 1:
+            pose = pose._replace(name=None)  # A text that several poses of one set have is data.
+        prefix = prefixes.get(origin)
+        has_name_file = any("name." in name for name in pose.names)
+        if prefix is not None and prefix != own_prefix and not has_digits(prefix) and not has_name_file:
+            pose = pose._replace(name=f"{prefix}{pose.id}")  # So dog7 stays dog7 among the cats.
+        poses.append(pose)
+    return poses
+
+
+def _declare_geometry(change: Transaction, table: RowTable, columns: dict[str, str]) -> None:
+    declared = [stored.manifest.geometry for stored in table.sets if stored.manifest.geometry]
+    for other in declared[1:]:
+        _check_same_geometry(declared[0], other)
+    geometry, lacking = roles.in_columns(declared[0], columns) if declared else (None, [])
+    destination = change.folder.root_manifest()
+    if destination and destination.geometry:
         if geometry:
-            declaring.warn_of_undeclared_poses(change.folder)
-        if lacking:
-            warn(f"The geometry of the new set does not name {abbreviate(lacking, 20)}, which were left out.")
-    kept = (change.folder.manifest() or change.folder.root_manifest() or table.sets[0].manifest).metadata
-    found = [each.manifest.metadata for each in table.sets if each.manifest.metadata is not None]
-    if kept is None or not change.folder.manifest():
-        change.declare(metadata=(kept := next(iter(found), None)))
-    if any(each != kept for each in found):
+            _check_same_geometry(geometry, destination.geometry)
+        return
+    change.declare(geometry=geometry)
+    if geometry:
+        declaring.warn_of_undeclared_poses(change.folder)
+    if lacking:
+        warn(f"The geometry of the new set does not name {abbreviate(lacking, 20)}, which were left out.")
+
+
+def _check_same_geometry(one: dict[str, Any], other: dict[str, Any]) -> None:
+    differing = Geometry.from_dict(one).differences(Geometry.from_dict(other))
+    if differing:
+        raise ConflictError(
+            f"The sets declare different geometries: they disagree on {abbreviate(differing)}. One set has one "
+            "convention, so keep them apart and mix them with ps.concat."
+        )
+
+
+def _declare_metadata(change: Transaction, table: RowTable) -> None:
+    """A split that has metadata keeps it. Any other gets that of the first set that has some."""
+    offered = [stored.manifest.metadata for stored in table.sets if stored.manifest.metadata is not None]
+    destination = change.folder.manifest()
+    kept = destination.metadata if destination else None
+    if kept is None:
+        kept = next(iter(offered), None)
+        change.declare(metadata=kept)
+    if any(metadata != kept for metadata in offered):
         warn(f"Left out the metadata of {table.label} that differs from that of {change.folder.path}.")
