@@ -94,3 +94,11 @@ def one_of(option: str, value: object, choices: Sequence[object]) -> None:
 def at_least(option: str, value: Any, least: int) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise UsageError(f"{option} is {value!r}, but must be a whole number of at least {least}.")
+
+
+def raise_if_about_setup(error: BaseException) -> None:
+    """For the catch-all around another library's decoder: a lack of a package, memory or descriptors is no bad file."""
+    if isinstance(error, MissingError):
+        raise error
+    if isinstance(error, ImportError) or is_exhaustion(error):
+        raise SetupError(f"this process lacks something that it needs ({type(error).__name__}: {error})") from error

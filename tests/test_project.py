@@ -2,6 +2,7 @@
 
 import ast
 import configparser
+import graphlib
 import os
 import re
 import shutil
@@ -20,18 +21,23 @@ from checks import ROOT
 LAYERS = [
     {"errors", "__version__"},
     {"limits", "lazy"},
+    {"yaml_text"},
     {"codecs"},
     {"format", "geometry"},
     {"naming"},
     {"storage"},
     {"shards"},
     {"card"},
+    {"rows"},
     {"read"},
     {"train"},
     {"write"},
-    {"hf", "hub", "convert", "tools", "compat"},
+    {"hf", "hub", "tools", "compat"},
+    {"convert", "view"},
     {"loading", "cli"},
 ]
+# `ShardReader.show` is a shortcut to the contact sheet, which it imports only when it is called.
+SHORTCUTS = {("read.reader", "view.contact_sheet")}
 
 
 def run(*arguments, **options):
@@ -68,17 +74,36 @@ def test_an_install_outside_the_checkout_runs_the_demo(form, tmp_path):
     assert "pose_000000/view_00" in printed and "npz.K: float64 (3, 3)" in printed
 
 
+def imports(folder):
+    """Each module of a package with those of the package that it imports, also in functions and for type checking."""
+    files = {".".join(file.relative_to(folder).with_suffix("").parts): file for file in folder.rglob("*.py")}
+    graph = {module: set() for module in files}
+    for module, file in files.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = module.split(".")[: -node.level] + (node.module.split(".") if node.module else [])
+                for alias in node.names:
+                    inner = ".".join([*base, alias.name])
+                    graph[module].add(inner if inner in files or not base else ".".join(base))
+    return {module: {target for target in graph[module] if (module, target) not in SHORTCUTS} for module in graph}
+
+
 def test_imports_point_one_way():
     layer = {name: number for number, names in enumerate(LAYERS) for name in names}
-    layer |= dict.fromkeys(("rows", "view"), layer["read"])
-    upward = []
-    for file in (ROOT / "builder").rglob("*.py"):
-        parts = file.relative_to(ROOT / "builder").with_suffix("").parts
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                targets = [node.module.partition(".")[0]] if node.module else [each.name for each in node.names]
-                upward += [(parts, target) for target in targets if layer[target] > layer[parts[0]]]
-    assert upward == [(("view", "viewer"), "tools")]
+    wrong = []
+    for module, targets in imports(ROOT / "builder").items():
+        for target in targets:
+            ours, theirs = module.partition(".")[0], target.partition(".")[0]
+            if ours != theirs and layer[theirs] >= layer[ours]:
+                wrong.append((module, target))
+    assert wrong == []
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    renders.write("cyclic", {"a.py": b"from .inner import b", "inner/b.py": b"def f():\n from ..a import g"})
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(imports(Path("cyclic"))).prepare()
+    graphlib.TopologicalSorter(imports(ROOT / "builder")).prepare()
 
 
 def test_the_benchmarks_and_the_fuzzer_import_only_what_exists():
@@ -136,6 +161,12 @@ def test_an_install_keeps_the_old_major_versions_that_it_finds():
 
     assert bounds(huggingface_hub="0.36.2", numpy="1.26.4") == ["huggingface_hub<1", "numpy<2", "pyarrow<26"]
     assert bounds(huggingface_hub="2.8.0", numpy="2.4.6") == bounds() == []
+
+
+def test_a_portable_wheel_is_free_of_its_builders_caps(monkeypatch):
+    monkeypatch.setenv("POSE_SHARDS_PORTABLE", "1")
+    required = required_on("x86_64-pc-linux-musl", huggingface_hub="0.36.2", numpy="1.26.4")
+    assert ("<" in required, "kornia" in required, "huggingface_hub>=" in required) == (False, True, True)
 
 
 def test_no_http_library_of_one_hub_version_is_imported():

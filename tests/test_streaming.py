@@ -11,7 +11,7 @@ import pytest
 from datasets.distributed import split_dataset_by_node
 
 import pose_shards as ps
-from pose_shards_builder.hf import remote_archive
+from pose_shards_builder.hf import remote_archive, transfer
 
 import renders
 from checks import assert_same, keys, read
@@ -29,7 +29,7 @@ KINDS = {
 def small_pieces(monkeypatch):
     """So that tars of a few megabytes are long."""
     monkeypatch.setattr(remote_archive, "_PIECE_BYTES", 50_000)
-    monkeypatch.setattr(remote_archive, "_CHUNKS_AHEAD", 1)
+    monkeypatch.setattr(transfer, "_CHUNKS_AHEAD", 1)
     monkeypatch.setenv("POSE_SHARDS_CACHE", os.path.abspath("copies"))
 
 
@@ -52,8 +52,8 @@ def test_rows_come_while_the_tar_arrives_and_no_copy_is_made(hub, kind, mode, mo
     renders.tar("bare/data/0.tar" + ".gz" * (mode != "w"), members(kind), mode)
     wanted = read("bare")
     hub.put(REPO, "bare")
-    taken, chunks = [], remote_archive._chunks
-    monkeypatch.setattr(remote_archive, "_chunks", lambda *given: (taken.append(len(c)) or c for c in chunks(*given)))
+    taken, chunks = [], transfer.chunks_of
+    monkeypatch.setattr(transfer, "chunks_of", lambda *given: (taken.append(len(c)) or c for c in chunks(*given)))
     monkeypatch.setattr("tempfile.TemporaryFile", None)
     rows = iter(stream())
     first = next(rows)

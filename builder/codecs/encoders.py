@@ -28,16 +28,17 @@ def to_image(value: Any, kind: str) -> bytes:
     pixels = np.asarray(value) if isinstance(value, PIL.Image.Image) else _array(value)
     pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
     problem = f"{kind} has no such pixels"
-    for data in _encodings(value, pixels, kind) if pixels.ndim > 1 and pixels.size else ():
+    is_picture = pixels.ndim > 1 and pixels.size > 0
+    for data in _encodings(value, pixels, kind) if is_picture else ():
         back = images.decode(data)
-        if (back.dtype, back.shape) == (pixels.dtype, pixels.shape):
-            if kind == "JPEG":
-                warn(
-                    f"JPEG is lossy: images are stored at quality {JPEG_QUALITY}. "
-                    "Name the files .png to keep every pixel."
-                )
-            if kind == "JPEG" or np.array_equal(back, pixels, equal_nan=True):
-                return data
+        has_same_form = (back.dtype, back.shape) == (pixels.dtype, pixels.shape)
+        if has_same_form and kind == "JPEG":
+            warn(
+                f"JPEG is lossy: images are stored at quality {JPEG_QUALITY}. Name the files .png to keep every pixel."
+            )
+            return data
+        if has_same_form and np.array_equal(back, pixels, equal_nan=True):
+            return data
         problem = f"it would read back changed, as {described(back)}"
     raise ValueError(f"{problem}. Convert it yourself, or store it as npy")
 
@@ -65,12 +66,14 @@ def to_exr(value: Any) -> bytes:
 def _array(value: Any) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray):
         raise ValueError("its mask would be lost. Store the mask as an array of its own")
-    if isinstance(value, (str, bytes, Mapping)) or value is None:
-        return npy.as_array(dict(value) if isinstance(value, Mapping) else value)
+    if isinstance(value, Mapping):
+        return npy.as_array(dict(value))
+    if isinstance(value, (str, bytes)) or value is None:
+        return npy.as_array(value)
     array = np.asarray(value)
     if isinstance(value, (list, tuple)) and array.dtype.kind != "O":
         pairs = zip(np.array(value, object).ravel().tolist(), array.ravel().tolist(), strict=True)
-        if any(given != kept and given == given for given, kept in pairs):
+        if any(given != kept and given == given for given, kept in pairs):  # NaN is unequal to itself.
             raise ValueError(f"as one {array.dtype} array, some of its items would change")
     return array
 
@@ -101,10 +104,13 @@ def to_json(value: Any) -> bytes:
 
 
 def _check_keys(value: Any) -> None:
-    if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
-        raise ValueError("JSON would turn its keys into text")
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ():
-        _check_keys(item)
+    if isinstance(value, dict):
+        if not all(isinstance(key, str) for key in value):
+            raise ValueError("JSON would turn its keys into text")
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            _check_keys(item)
 
 
 def to_txt(value: Any) -> bytes:

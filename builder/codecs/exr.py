@@ -27,11 +27,11 @@ def decode(data: bytes) -> Any:
             parts = exr.File(io.BytesIO(data)).parts
         except ValueError:  # R, G, B and A differ in dtype, so they make no one array.
             parts = exr.File(io.BytesIO(data), separate_channels=True).parts
-        layers = {
-            f"{part.name()}.{name}" if len(parts) > 1 else name: np.array(channel.pixels)
-            for part in parts
-            for name, channel in part.channels.items()
-        }
+        layers = {}
+        for part in parts:
+            prefix = f"{part.name()}." if len(parts) > 1 else ""
+            for name, channel in part.channels.items():
+                layers[prefix + name] = np.array(channel.pixels)
     except (RuntimeError, ValueError, KeyError) as error:
         raise DecodeError(f"it is not a whole EXR image ({error})") from None
     # OpenEXR leaves out a part that it cannot read.
@@ -51,5 +51,6 @@ def encode(pixels: np.ndarray) -> bytes:
     if pixels.ndim < 2 or channel is None or pixels.dtype not in (np.float16, np.float32, np.uint32):
         raise ValueError("EXR takes float16, float32 or uint32, with 1, 3 or 4 channels. Store it as npy")
     header = {"compression": exr.ZIP_COMPRESSION, "type": exr.scanlineimage}
-    exr.File(header, {channel: np.ascontiguousarray(pixels)}).write(file := io.BytesIO())
+    file = io.BytesIO()
+    exr.File(header, {channel: np.ascontiguousarray(pixels)}).write(file)
     return file.getvalue()

@@ -1,6 +1,6 @@
 """What the schema says of a file: the path, dtype and shape of each value in it."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,16 @@ Picker = Callable[[str], Any]  # Gives the value at a dotted path inside one fil
 
 PICKLE, UNREADABLE = "pickle", "unreadable"
 MOST_FIELDS = 1000  # Keys that differ in every sample must not grow the manifest without end.
+_DEEPEST_PATH = 32
+_MOST_KNOWN_LAYOUTS = 256
 
 _known_npz: dict[object, Fields] = {}
 
 
 def of_npz(data: bytes) -> Fields:
     layout = npz.layout_of(data)
-    if known := _known_npz.get(layout):
+    known = _known_npz.get(layout)
+    if known:
         return known
     fields: list[Field] = [((), "dict", ())]
     files = npz.bodies(data)
@@ -28,11 +31,13 @@ def of_npz(data: bytes) -> Fields:
     values = npz.decoded(files)[0] if pickled else {}
     for key, body in files.items():
         if key in pickled:
-            fields += [((key,), PICKLE, ()), *_describe_value(values[key], (key,), {})]
+            fields += [((key,), PICKLE, ()), *of_value(values[key], (key,))]
+        elif body[:6] == npy.MAGIC:
+            fields += _describe_npy(body, (key,))
         else:
-            fields += _describe_npy(body, (key,)) if body[:6] == npy.MAGIC else [((key,), "bytes", ())]
+            fields.append(((key,), "bytes", ()))
     if layout is not None:
-        if len(_known_npz) > 256:
+        if len(_known_npz) > _MOST_KNOWN_LAYOUTS:
             _known_npz.clear()
         _known_npz[layout] = tuple(fields)
     return tuple(fields)
@@ -42,7 +47,7 @@ def _describe_npy(data: npy.Buffer, path: Path) -> Iterator[Field]:
     header = npy.header(data)
     if header.dtype.hasobject:
         yield path, PICKLE, ()
-        yield from _describe_value(npy.loads(data), path, {})
+        yield from of_value(npy.loads(data), path)
     else:
         yield path, _dtype_name(header.dtype), header.shape
 
@@ -51,33 +56,43 @@ def _dtype_name(dtype: np.dtype) -> str:
     return "str" if dtype.kind == "U" else str(dtype)
 
 
-def _describe_value(
-    value: Any, path: Path, fields: dict[Field, None], seen: set[int] | None = None
-) -> dict[Field, None]:
-    seen = set() if seen is None else seen
-    if isinstance(value, (np.ndarray, np.generic)):
-        fields[path, _dtype_name(value.dtype), value.shape] = None
-        return fields
-    plain = not isinstance(value, dict) or all(isinstance(key, str) for key in value)
-    fields[path, ("null" if value is None else type(value).__name__) if plain else "object", ()] = None
-    # A pickle can hold one list many times over, so each is entered once for each path.
-    if plain and isinstance(value, (dict, list)) and len(path) < 32 and (mark := hash((id(value), path))) not in seen:
-        seen.add(mark)
-        if isinstance(value, list) and {int, float}.issuperset(kinds := dict.fromkeys(map(type, value))):
-            value = [kind() for kind in kinds]  # One number stands for all of its type.
-        for key, item in value.items() if isinstance(value, dict) else ((None, item) for item in value):
-            if len(fields) >= MOST_FIELDS:
-                break
-            _describe_value(item, (*path, key), fields, seen)
-    return fields
-
-
 def of_npy(data: bytes) -> Fields:
     return tuple(_describe_npy(data, ()))
 
 
-def of_value(value: Any) -> Fields:
-    return tuple(_describe_value(value, (), {}))
+def of_value(value: Any, path: Path = ()) -> Fields:
+    fields: dict[Field, None] = {}
+    _add_fields(value, path, fields, set())
+    return tuple(fields)
+
+
+def _add_fields(value: Any, path: Path, fields: dict[Field, None], entered: set[int]) -> None:
+    if isinstance(value, (np.ndarray, np.generic)):
+        fields[path, _dtype_name(value.dtype), value.shape] = None
+        return
+    if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+        fields[path, "object", ()] = None
+        return
+    fields[path, "null" if value is None else type(value).__name__, ()] = None
+    if not isinstance(value, (dict, list)) or len(path) >= _DEEPEST_PATH:
+        return
+    visit = hash((id(value), path))  # A pickle can hold one list many times over, so each is entered once for a path.
+    if visit in entered:
+        return
+    entered.add(visit)
+    for key, item in _items(value):
+        if len(fields) >= MOST_FIELDS:
+            break
+        _add_fields(item, (*path, key), fields, entered)
+
+
+def _items(container: dict[str, Any] | list[Any]) -> Iterable[tuple[str | None, Any]]:
+    if isinstance(container, dict):
+        return container.items()
+    types = dict.fromkeys(map(type, container))
+    if {int, float}.issuperset(types):
+        container = [number_type() for number_type in types]  # One number stands for all of its type.
+    return ((None, item) for item in container)
 
 
 def pick(value: Any, path: str) -> Any:
@@ -94,8 +109,9 @@ def open_npz(data: bytes) -> Picker:
     files: dict[str, npy.Buffer] = {}
 
     def at(path: str) -> Any:
-        if layout and (found := layout.value(data, path)) is not None:
-            return found
+        value = layout.value(data, path) if layout else None
+        if value is not None:
+            return value
         if not files:
             files.update(npz.bodies(data))
         key = first_key(files, path)
@@ -105,6 +121,7 @@ def open_npz(data: bytes) -> Picker:
 
 
 def first_key(keys: Container[str], path: str) -> str:
+    """The longest start of a dotted path that is one of the keys, or ""."""
     while path and path not in keys:
         path = path.rpartition(".")[0]
     return path

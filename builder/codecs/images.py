@@ -46,10 +46,12 @@ def describe(data: bytes) -> Description:
 
 
 def fields_of(data: bytes) -> Fields:
-    found = tiff.describe(data) if data[:4] in tiff.STARTS else [describe(data)]
-    if len(found) == 1:
-        return (((), *found[0]),)
-    return ((), "list", ()), *(((None,), *each) for each in dict.fromkeys(found))
+    descriptions = tiff.describe(data) if data[:4] in tiff.STARTS else [describe(data)]
+    if len(descriptions) == 1:
+        dtype, shape = descriptions[0]
+        return (((), dtype, shape),)
+    items = [((None,), dtype, shape) for dtype, shape in dict.fromkeys(descriptions)]
+    return ((), "list", ()), *items
 
 
 def is_rotated(data: bytes) -> bool:
@@ -59,6 +61,11 @@ def is_rotated(data: bytes) -> bool:
     if data[:3] == jpeg.START:
         return jpeg.is_rotated(data)
     return data[:4] in (b"RIFF", *tiff.STARTS) and pillow.is_rotated(data)
+
+
+def orientation(data: bytes) -> int:
+    """The EXIF orientation, from 1 for upright to 8."""
+    return pillow.orientation(data) if is_rotated(data) else 1
 
 
 def extension_of(data: bytes) -> str | None:

@@ -19,19 +19,22 @@ _ONLY_UPRIGHT = _EXIF + struct.pack(">2sHIHHHIH6x", b"MM", 42, 8, 1, ORIENTATION
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     """The marker, start and end of each segment before the pixels."""
-    at, last = 2, len(data) - 10
-    while at < last and data[at] == 0xFF and (marker := data[at + 1]) != _SCAN and marker != 0xFF:
-        end = at + 2 + (data[at + 2] << 8 | data[at + 3])
-        yield marker, at, end
-        at = end
+    offset, last = 2, len(data) - 10
+    while offset < last and data[offset] == 0xFF:
+        marker = data[offset + 1]
+        if marker in (_SCAN, 0xFF):
+            return
+        end = offset + 2 + (data[offset + 2] << 8 | data[offset + 3])
+        yield marker, offset, end
+        offset = end
 
 
 def _usual_frame(data: bytes) -> tuple[int, int, int] | None:
     """Height, width and channels of a file that has 8 bits, is baseline or progressive, and ends as it should."""
     if data[-2:] == _END:
-        for marker, at, _ in _segments(data):
-            if 0xC0 <= marker <= 0xC2 and data[at + 4] == 8:
-                return struct.unpack_from(">HHB", data, at + 5)
+        for marker, offset, _ in _segments(data):
+            if 0xC0 <= marker <= 0xC2 and data[offset + 4] == 8:
+                return struct.unpack_from(">HHB", data, offset + 5)
     return None
 
 
@@ -57,11 +60,11 @@ def marked_upright(data: bytes) -> bytes:
     """The same compressed pixels, with the EXIF orientation 1."""
     start = end = 2
     exif = _ONLY_UPRIGHT
-    for marker, at, after in _segments(data):
-        if marker == _APP0 and at == 2:
+    for marker, offset, after in _segments(data):
+        if marker == _APP0 and offset == 2:
             start = end = after
-        elif marker == _APP1 and data.startswith(_EXIF, at + 4):
-            start, end, exif = at, after, _upright(data[at + 4 : after])
+        elif marker == _APP1 and data.startswith(_EXIF, offset + 4):
+            start, end, exif = offset, after, _upright(data[offset + 4 : after])
             break
     return b"".join((data[:start], struct.pack(">BBH", 0xFF, _APP1, len(exif) + 2), exif, data[end:]))
 

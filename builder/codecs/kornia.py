@@ -17,7 +17,8 @@ def _functions() -> Any:
 
 def decode(function: str, *arguments: object) -> np.ndarray | None:
     """None where kornia-rs is missing or refuses the file. Pillow then has the last word."""
-    if (functions := _functions()) is None:
+    functions = _functions()
+    if functions is None:
         return None
     try:
         return getattr(functions, function)(*arguments)

@@ -17,12 +17,13 @@ _OTHER = re.compile(rb"\s*P([2356Ff])%s%s+([-+.\deE]{1,32})%s" % (_SIZE, _GAP, _
 
 def decode(data: bytes) -> np.ndarray:
     """A file may hold several images, one after the other."""
-    pages, at = [], 0
+    pages = []
+    end = 0
     try:
-        while header := _BITMAP.match(data, at) or _OTHER.match(data, at):
-            page, at = _page(data, header)
+        while header := _BITMAP.match(data, end) or _OTHER.match(data, end):
+            page, end = _page(data, header)
             pages.append(page)
-        if not pages or data[at:].lstrip().startswith(b"P"):
+        if not pages or data[end:].lstrip().startswith(b"P"):
             raise ValueError("a header is cut or malformed")
         return pages[0] if len(pages) == 1 else np.stack(pages, casting="no")
     except (ValueError, TypeError, OverflowError) as error:
@@ -33,7 +34,8 @@ def _page(data: bytes, header: re.Match[bytes]) -> tuple[np.ndarray, int]:
     """An image and where it ends. In a bitmap, True is white, as in every other format."""
     kind, width, height, start = header[1], int(header[2]), int(header[3]), header.end()
     shape = shape_of(height, width, 3 if kind in b"36F" else 1)
-    if not (count := math.prod(shape)):
+    count = math.prod(shape)
+    if not count:
         raise ValueError("it has no pixels")
     if kind == b"4":
         packed = np.frombuffer(data, np.uint8, height * ((width + 7) // 8), start)
@@ -42,14 +44,16 @@ def _page(data: bytes, header: re.Match[bytes]) -> tuple[np.ndarray, int]:
         # The sign of the scale gives the byte order, and the rows run from the bottom up.
         floats = np.frombuffer(data, "<f4" if float(header[4]) < 0 else ">f4", count, start)
         return floats.reshape(shape)[::-1].astype(np.float32, order="C"), start + floats.nbytes
-    if not 0 < (largest := int(header[4] or 1)) < 1 << 16:
+    largest = int(header[4] or 1)
+    if not 0 < largest < 1 << 16:
         raise ValueError(f"its largest value is {largest}")
     dtype = np.dtype(np.uint8 if largest < 256 else np.uint16)
     if kind in b"56":
         samples = np.frombuffer(data, dtype.newbyteorder(">"), count, start)
         return samples.reshape(shape).astype(dtype), start + samples.nbytes
     text = re.sub(rb"#[^\r\n]*", b" ", data[start:])
-    numbers = np.array(list(map(int, re.findall(rb"\S" if kind == b"1" else rb"\S+", text))), np.int64).reshape(shape)
+    words = re.findall(rb"\S" if kind == b"1" else rb"\S+", text)  # The digits of a bitmap need no spaces.
+    numbers = np.array(list(map(int, words)), np.int64).reshape(shape)
     if numbers.min() < 0 or numbers.max() > largest:
         raise ValueError(f"it has values outside 0 to {largest}")
     return numbers == 0 if kind == b"1" else numbers.astype(dtype), len(data)

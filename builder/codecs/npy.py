@@ -28,7 +28,8 @@ class Header(NamedTuple):
 def header(data: Buffer) -> Header:
     if len(data) < 12 or data[:6] != MAGIC:
         raise DecodeError("it does not start as an npy file does")
-    length = 10 + int.from_bytes(data[8:10], "little") if data[6] == 1 else 12 + int.from_bytes(data[8:12], "little")
+    text_start = 10 if data[6] == 1 else 12  # Version 1 gives the length in two bytes, and later ones in four.
+    length = text_start + int.from_bytes(data[8:text_start], "little")
     if length > _LONGEST_HEADER:
         raise DecodeError(f"its npy header claims {length:,} bytes")
     parsed = _parse(bytes(data[:length]))
@@ -67,7 +68,7 @@ def loads(data: Buffer) -> Any:
             array = pickles.array_from_bytes(memoryview(data)[start:end], dtype, shape, fortran)
         if isinstance(array, np.ndarray) and array.ndim == 0 and array.dtype.kind in "UO":
             return array.item()
-    except (ValueError, TypeError, OverflowError, SystemError) as error:  # The last: a string that is no Unicode.
+    except (ValueError, TypeError, OverflowError, SystemError) as error:  # Text that is no Unicode raises SystemError.
         raise DecodeError(f"its array is malformed ({error})") from None
     return array
 

@@ -4,6 +4,7 @@
 whose names, dtypes and shapes are those of an earlier one, which in a pose set is nearly every file.
 """
 
+import contextlib
 import io
 import struct
 import zipfile
@@ -20,6 +21,8 @@ from . import npy
 _END = struct.Struct("<4s6xHIIH")
 _CENTRAL = struct.Struct("<4s4xHH4xIIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
+_DESCRIPTOR_FLAG = 0x8
+_UTF_8_FLAG = 0x800
 _LARGEST_LAYOUT = 1 << 16
 _MOST_LAYOUTS = 256
 
@@ -27,12 +30,13 @@ _MOST_LAYOUTS = 256
 class _Entry(NamedTuple):
     key: str
     body: npy.Buffer
-    start: int | None = None  # Where the body is in the file, if it is stored as it is,
-    checksum_at: int = 0  # and where its CRC is in the central directory.
+    start: int | None = None  # Where the body is in the file, if it is not compressed.
+    checksum_at: int = 0  # Where its CRC is in the central directory.
 
 
 def loads(data: bytes) -> dict[str, Any]:
-    if layout := layout_of(data):
+    layout = layout_of(data)
+    if layout:
         return layout.values(data)
     values, refusals = decoded(bodies(data))
     for key, error in refusals.items():
@@ -42,7 +46,8 @@ def loads(data: bytes) -> dict[str, Any]:
 
 def decoded(files: Mapping[str, npy.Buffer]) -> tuple[dict[str, Any], dict[str, DecodeError]]:
     """Each key's value, and why some stay bytes. A pickle that is refused does not hide the other arrays."""
-    values, refusals = dict[str, Any](), dict[str, DecodeError]()
+    values: dict[str, Any] = {}
+    refusals: dict[str, DecodeError] = {}
     for key, body in files.items():
         try:
             values[key] = value_of(body)
@@ -69,11 +74,11 @@ def bodies(data: bytes) -> dict[str, npy.Buffer]:
         entries = _walk(data)
     except (struct.error, ValueError, zlib.error):
         entries = plain_entries(data)
-    found = {entry.key: entry.body for entry in entries}
-    if len(found) < len(entries):
+    by_key = {entry.key: entry.body for entry in entries}
+    if len(by_key) < len(entries):
         raise DecodeError("it holds one key twice")
     _learn(data, entries)
-    return found
+    return by_key
 
 
 def plain_entries(data: bytes) -> list[_Entry]:
@@ -100,35 +105,40 @@ def plain_entries(data: bytes) -> list[_Entry]:
 def _walk(data: bytes) -> list[_Entry]:
     """Raises ValueError for anything unusual, so that `zipfile` decides what that means."""
     end = len(data) - _END.size
-    magic, count, length, at, comment = _END.unpack_from(data, end)
-    if magic != b"PK\5\6" or comment or at + length != end:
+    magic, count, directory_size, record, comment_size = _END.unpack_from(data, end)
+    if magic != b"PK\5\6" or comment_size or record + directory_size != end:
         raise ValueError
-    view, entries, total, reached = memoryview(data), [], 0, 0
+    view = memoryview(data)
+    entries = []
+    total_size = reached = 0
     for _ in range(count):
-        magic, flags, method, crc, packed, size, name_length, extra, comment, local = _CENTRAL.unpack_from(data, at)
-        name = data[at + 46 : at + 46 + name_length]
-        local_magic, local_name_length, local_extra = _LOCAL.unpack_from(data, local)
-        start = local + 30 + local_name_length + local_extra
-        total += size
+        fields = _CENTRAL.unpack_from(data, record)
+        magic, flags, method, crc, stored_size, size, name_size, extra_size, comment_size, local = fields
+        name = data[record + _CENTRAL.size : record + _CENTRAL.size + name_size]
+        local_magic, local_name_size, local_extra_size = _LOCAL.unpack_from(data, local)
+        local_name_end = local + _LOCAL.size + local_name_size
+        total_size += size
         if (
             (magic, local_magic) != (b"PK\1\2", b"PK\3\4")
-            or flags & ~0x808
-            or method not in (0, 8)
+            or flags & ~(_DESCRIPTOR_FLAG | _UTF_8_FLAG)
+            or method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
             or local < reached
-            or total > limits.INFLATED_BYTES
-            or data[local + 30 : local + 30 + local_name_length] != name
+            or total_size > limits.INFLATED_BYTES
+            or data[local + _LOCAL.size : local_name_end] != name
         ):
             raise ValueError
-        reached = start + packed
+        start = local_name_end + local_extra_size
+        reached = start + stored_size
         body: npy.Buffer = view[start:reached]
-        if method:
+        is_deflated = method == zipfile.ZIP_DEFLATED
+        if is_deflated:
             body = zlib.decompressobj(-15).decompress(body, size + 1)
         if len(body) != size or zlib.crc32(body) != crc:
             raise ValueError
-        key = name.decode("utf-8" if flags & 0x800 else "ascii").removesuffix(".npy")
-        entries.append(_Entry(key, body, None if method else start, at + 16))
-        at += 46 + name_length + extra + comment
-    if at != end:
+        key = name.decode("utf-8" if flags & _UTF_8_FLAG else "ascii").removesuffix(".npy")
+        entries.append(_Entry(key, body, None if is_deflated else start, checksum_at=record + 16))
+        record += _CENTRAL.size + name_size + extra_size + comment_size
+    if record != end:
         raise ValueError
     return entries
 
@@ -137,54 +147,58 @@ class _Layout:
     """Where the arrays are in a file, and the bytes around them, which another file must have too."""
 
     def __init__(self, data: bytes, entries: list[_Entry]) -> None:
-        self._arrays = []
-        fixed, spans, reached = [], [], 0
+        self._arrays: list[tuple[str, tuple[int, ...], np.dtype, int]] = []  # Each key, shape, dtype and offset.
+        self._strings: list[tuple[str, tuple[int, int]]] = []  # The keys that give a `str`, and their npy files.
+        frame: list[tuple[int, int]] = []
+        npy_files: list[tuple[int, int]] = []
+        reached = 0
         for key, body, start, _ in entries:
-            dtype, shape, fortran, first, last = npy.header(body)
-            if start is None or dtype.kind not in "biufcSU" or (fortran and len(shape) > 1):
+            header = npy.header(body)
+            is_plain = header.dtype.kind in "biufcSU" and not (header.fortran and len(header.shape) > 1)
+            if start is None or not is_plain or header.end != len(body):
                 raise DecodeError("only plain, stored arrays have a layout")
-            npy.loads(body)
-            self._arrays.append((key, shape, dtype, start + first))
-            # The local header, less the time and the CRC, which the directory has too.
-            fixed += [(reached, reached + 10), (reached + 18, start + first)]
+            npy.loads(body)  # This raises if the array is malformed.
+            self._arrays.append((key, header.shape, header.dtype, start + header.start))
+            # The frame has the local header, less the time and the CRC, which the directory has too.
+            frame += [(reached, reached + 10), (reached + 18, start + header.start)]
             reached = start + len(body)
-            spans.append((start, reached))
-            if last != len(body):
-                raise DecodeError("only plain, stored arrays have a layout")
-        for entry in entries:
-            fixed.append((reached, entry.checksum_at - 4))
+            npy_files.append((start, reached))
+            if header.dtype.kind == "U" and not header.shape:
+                self._strings.append((key, (start, reached)))
+        for entry in entries:  # And it has the directory, less each time and each CRC.
+            frame.append((reached, entry.checksum_at - 4))
             reached = entry.checksum_at + 4
-        self._fixed = _picker([*fixed, (reached, len(data))])
-        self._expected = self._fixed(data)
-        self._bodies = _picker(spans)
-        self._checksums = _picker([(entry.checksum_at, entry.checksum_at + 4) for entry in entries], "I")
-        self._strings = [(key, span) for (key, shape, dtype, _), span in zip(self._arrays, spans, strict=True)
-                         if dtype.kind == "U" and not shape]  # fmt: skip
+        self._frame_of = _cutter([*frame, (reached, len(data))])
+        self._frame = self._frame_of(data)
+        self._npy_files_of = _cutter(npy_files)
+        self._checksums_of = _cutter([(entry.checksum_at, entry.checksum_at + 4) for entry in entries], "I")
 
     def fits(self, data: bytes) -> bool:
-        same_frame = self._fixed(data) == self._expected
-        return same_frame and tuple(map(zlib.crc32, self._bodies(data))) == self._checksums(data)
+        same_frame = self._frame_of(data) == self._frame
+        return same_frame and tuple(map(zlib.crc32, self._npy_files_of(data))) == self._checksums_of(data)
 
     def value(self, data: bytes, wanted: str) -> Any:
-        for key, shape, dtype, at in self._arrays:
+        for key, shape, dtype, offset in self._arrays:
             if key == wanted:
-                array = np.ndarray(shape, dtype, data, at)
+                array = np.ndarray(shape, dtype, data, offset)
                 return array.item() if dtype.kind == "U" and not shape else array.copy()
         return None
 
     def values(self, data: bytes) -> dict[str, Any]:
         array = np.ndarray
-        values: dict[str, Any] = {key: array(shape, dtype, data, at).copy() for key, shape, dtype, at in self._arrays}
+        values: dict[str, Any] = {
+            key: array(shape, dtype, data, offset).copy() for key, shape, dtype, offset in self._arrays
+        }
         for key, (start, end) in self._strings:
             values[key] = npy.loads(data[start:end])
         return values
 
 
-def _picker(spans: list[tuple[int, int]], code: str = "") -> Any:
-    """A function that cuts these spans out of a file in one call."""
+def _cutter(spans: list[tuple[int, int]], code: str = "") -> Any:
+    """A function that cuts these spans out of a file in one call, as bytes or by a `struct` code."""
     parts, reached = ["<"], 0
     for start, end in spans:
-        parts.append(f"{start - reached}x{code or f'{end - start}s'}")
+        parts += [f"{start - reached}x", code or f"{end - start}s"]
         reached = end
     return struct.Struct("".join(parts)).unpack_from
 
@@ -198,13 +212,12 @@ def _learn(data: bytes, entries: list[_Entry]) -> None:
         return
     if len(_layouts) > _MOST_LAYOUTS:
         _layouts.clear()
-    if _layouts.pop(len(data), True) is not None:
+    was_seen_once = _layouts.pop(len(data), "never") is None
+    if not was_seen_once:
         _layouts[len(data)] = None
         return
-    try:
+    with contextlib.suppress(DecodeError, struct.error):
         _layouts[len(data)] = _Layout(data, entries)
-    except (DecodeError, struct.error):
-        return
 
 
 def dumps(arrays: Mapping[str, np.ndarray]) -> bytes:

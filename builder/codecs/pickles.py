@@ -8,7 +8,7 @@ import math
 import pickletools
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class _Call:
 
 def loads(data: bytes) -> Any:
     try:
-        return _Builder().build(_replay(data), 0)[0]
+        return _Builder().build(_replay(data), 0).value
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise DecodeError(f"its pickle is malformed ({error})") from None
 
@@ -104,43 +104,50 @@ def _replay(data: bytes) -> Any:
     return stack.pop()
 
 
+class _Built(NamedTuple):
+    value: Any
+    height: int = 0  # How deeply it nests.
+    weight: int = 1  # How many parts it has, counting a shared one each time.
+
+
 class _Builder:
-    """Turns records into values. `build` gives a value with its height and its weight, which counts every part."""
+    """Turns records into values, each once."""
 
     def __init__(self) -> None:
-        self._built: dict[int, tuple[Any, int, int]] = {}
+        self._built: dict[int, _Built] = {}
         self._copied = 0
 
-    def build(self, node: Any, depth: int) -> tuple[Any, int, int]:
+    def build(self, node: Any, depth: int) -> _Built:
         if isinstance(node, _Name):
             if node.name != "ndarray" or depth == 0:
                 raise ValueError(f"{node.name} is named but not called")
-            return node.name, 0, 1
+            return _Built(node.name)
         if not isinstance(node, (tuple, _Call)):
-            return node, 0, 1
+            return _Built(node)
         built = self._built.get(id(node))
-        if depth + (built[1] if built else 1) > limits.PICKLE_DEPTH:
+        if depth + (built.height if built else 1) > limits.PICKLE_DEPTH:
             raise LimitError(f"its pickle nests deeper than {limits.PICKLE_DEPTH} levels, which is the limit")
         if built is None:
             children = node if isinstance(node, tuple) else node.items
             if isinstance(node, _Call) and (node.arguments != () or node.state is not None):
                 children = [*children, node.arguments, node.state]
             parts = [self.build(child, depth + 1) for child in children]
-            value = tuple(part[0] for part in parts) if isinstance(node, tuple) else self._call(node, parts)
-            height = 1 + max((part[1] for part in parts), default=0)
-            built = self._built[id(node)] = value, height, 1 + sum(part[2] for part in parts)
+            value = tuple(part.value for part in parts) if isinstance(node, tuple) else self._call(node, parts)
+            height = 1 + max((part.height for part in parts), default=0)
+            built = self._built[id(node)] = _Built(value, height, 1 + sum(part.weight for part in parts))
         return built
 
-    def _call(self, node: _Call, parts: list[tuple[Any, int, int]]) -> Any:
+    def _call(self, node: _Call, parts: list[_Built]) -> Any:
+        """`parts` are the call's items, and then its arguments and its state if it has any."""
         count = len(node.items)
-        items = [part[0] for part in parts[:count]]
-        rest: list[Any] = [part[0] for part in parts[count:]] or [(), None]
+        items = [part.value for part in parts[:count]]
+        rest: list[Any] = [part.value for part in parts[count:]] or [(), None]
         arguments, state = rest
         if not isinstance(arguments, tuple):
             raise ValueError("a call without a tuple of arguments")
         if node.name in ("dict", "set", "frozenset"):
             keys = parts[:count:2] if node.name == "dict" else parts
-            if any(weight > _HEAVIEST_KEY for _, _, weight in keys):
+            if any(key.weight > _HEAVIEST_KEY for key in keys):
                 raise LimitError(f"its pickle has a key of more than {_HEAVIEST_KEY} parts, which is the limit")
         match node.name, arguments:
             case "list", ():
@@ -196,7 +203,8 @@ def array_from_bytes(raw: Any, dtype: np.dtype, shape: tuple[int, ...], fortran:
     """A writable, aligned array with a copy of exactly these bytes."""
     if dtype.hasobject or dtype.subdtype:
         raise ValueError(f"an array of {dtype} cannot be made from bytes")
-    if len(raw) != (expected := math.prod(shape) * dtype.itemsize):
+    expected = math.prod(shape) * dtype.itemsize
+    if len(raw) != expected:
         raise ValueError(f"{len(raw):,} bytes for an array of {expected:,}")
     return np.ndarray(shape, dtype, bytearray(raw), 0, None, "F" if fortran else "C")
 
@@ -210,16 +218,7 @@ def _dtype(code: str, state: Any) -> np.dtype:
     if not re.fullmatch(r"[biufcSUVOMm][0-9]{1,9}", code) or order not in ("<", ">", "|", "="):
         raise ValueError("an unknown dtype")
     if names is not None:
-        if not all(isinstance(name, str) for name in names):
-            raise ValueError("a field without a name")
-        formats, offsets = [fields[name][0] for name in names], [fields[name][1] for name in names]
-        if not all(isinstance(part, np.dtype) for part in formats) or not all(type(n) is int for n in (*offsets, size)):
-            raise ValueError("a field without a dtype or an offset")
-        titles = [fields[name][2] if len(fields[name]) > 2 else None for name in names]
-        if not all(title is None or isinstance(title, str) for title in titles):
-            raise ValueError("a field whose title is no text")
-        spec: Any = {"names": list(names), "formats": formats, "offsets": offsets, "titles": titles, "itemsize": size}
-        return np.dtype(spec)
+        return _structured_dtype(names, fields, size)
     if subarray is not None:
         base, shape = subarray
         if not isinstance(base, np.dtype) or not _whole_numbers(shape):
@@ -229,5 +228,19 @@ def _dtype(code: str, state: Any) -> np.dtype:
         unit, count = rest[2][1][:2]
         if type(count) is not int or count < 1:
             raise ValueError("a time without a unit")
-        code += "" if unit == b"generic" else f"[{count}{unit.decode()}]"
+        if unit != b"generic":
+            code += f"[{count}{unit.decode()}]"
     return np.dtype("O" if code[0] == "O" else order + code)
+
+
+def _structured_dtype(names: Any, fields: Any, size: Any) -> np.dtype:
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError("a field without a name")
+    formats, offsets = [fields[name][0] for name in names], [fields[name][1] for name in names]
+    if not all(isinstance(part, np.dtype) for part in formats) or not all(type(n) is int for n in (*offsets, size)):
+        raise ValueError("a field without a dtype or an offset")
+    titles = [fields[name][2] if len(fields[name]) > 2 else None for name in names]
+    if not all(title is None or isinstance(title, str) for title in titles):
+        raise ValueError("a field whose title is no text")
+    spec: Any = {"names": list(names), "formats": formats, "offsets": offsets, "titles": titles, "itemsize": size}
+    return np.dtype(spec)

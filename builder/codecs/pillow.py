@@ -10,7 +10,7 @@ import PIL.ImageMode
 import PIL.ImageSequence
 
 from .. import limits
-from ..errors import DecodeError, LimitError, ShardError
+from ..errors import DecodeError, LimitError, ShardError, raise_if_about_setup
 
 Description = tuple[str, tuple[int, ...]]  # A dtype and a shape.
 
@@ -31,6 +31,7 @@ def opened(data: bytes) -> Iterator[PIL.Image.Image]:
     except PIL.UnidentifiedImageError:
         raise DecodeError("it does not start as an image does") from None
     except Exception as error:  # Pillow's plugins raise many kinds, SyntaxError among them.
+        raise_if_about_setup(error)
         raise DecodeError(f"it is not a whole image ({error})") from None
 
 
@@ -60,14 +61,20 @@ def describe(data: bytes) -> Description:
     with opened(data) as image:
         if frame_count(image) > 1:
             return description_of(decode(data))
-        info, (width, height) = PIL.ImageMode.getmode(image.mode), image.size
-    return str(np.dtype(info.typestr)), shape_of(height, width, len(info.bands))
+        mode = PIL.ImageMode.getmode(image.mode)
+        return str(np.dtype(mode.typestr)), shape_of(image.height, image.width, len(mode.bands))
+
+
+def orientation(data: bytes) -> int:
+    """The EXIF orientation, from 1 for upright to 8. It is 1 for a file that has none or is no image."""
+    with contextlib.suppress(DecodeError, LimitError), opened(data) as image:
+        tag = image.getexif().get(ORIENTATION, 1)
+        return int(tag) if tag in range(2, 9) else 1
+    return 1
 
 
 def is_rotated(data: bytes) -> bool:
-    with contextlib.suppress(DecodeError, LimitError), opened(data) as image:
-        return image.getexif().get(ORIENTATION) in range(2, 9)
-    return False
+    return orientation(data) != 1
 
 
 def shape_of(height: int, width: int, channels: int) -> tuple[int, ...]:

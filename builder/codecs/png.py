@@ -14,16 +14,19 @@ from .pillow import MOST_FAST_PIXELS, Description
 
 START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _END = b"IEND\xaeB`\x82"
+_AFTER_HEADER = 33
+_SHORTEST = 57  # The header, an empty IDAT and the end.
 _HEADER = struct.Struct(">16xIIBB2xB")  # Width, height, bit depth, colour type, interlacing.
 _GREY, _RGB, _PALETTE, _GREY_ALPHA, _RGBA = 0, 2, 3, 4, 6
 _CHANNELS = {_GREY: 1, _RGB: 3, _PALETTE: 1, _GREY_ALPHA: 2, _RGBA: 4}
 _KORNIA = {
     (8, _PALETTE): ("decode_image_png_u8", "mono"),
-    **{
-        (depth, colour): (f"decode_image_png_u{depth}", mode)
-        for depth in (8, 16)
-        for colour, mode in ((_GREY, "mono"), (_RGB, "rgb"), (_RGBA, "rgba"))
-    },
+    (8, _GREY): ("decode_image_png_u8", "mono"),
+    (8, _RGB): ("decode_image_png_u8", "rgb"),
+    (8, _RGBA): ("decode_image_png_u8", "rgba"),
+    (16, _GREY): ("decode_image_png_u16", "mono"),
+    (16, _RGB): ("decode_image_png_u16", "rgb"),
+    (16, _RGBA): ("decode_image_png_u16", "rgba"),
 }
 
 
@@ -35,11 +38,11 @@ def _header(data: bytes) -> tuple[int, int, int, int, int]:
 
 def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
     """Each chunk's type, and where its body starts and ends."""
-    at = 8
-    while at < len(data):
-        end = at + 8 + int.from_bytes(data[at : at + 4], "big")
-        yield data[at + 4 : at + 8], at + 8, end
-        at = end + 4
+    offset = 8
+    while offset < len(data):
+        end = offset + 8 + int.from_bytes(data[offset : offset + 4], "big")
+        yield data[offset + 4 : offset + 8], offset + 8, end
+        offset = end + 4
 
 
 def _is_animated(data: bytes) -> bool:
@@ -50,8 +53,9 @@ def _is_animated(data: bytes) -> bool:
 
 def decode(data: bytes) -> np.ndarray:
     width, height, depth, colour, _ = _header(data)
-    if (fast := _KORNIA.get((depth, colour))) and 0 < width * height <= MOST_FAST_PIXELS and not _is_animated(data):
-        pixels = kornia.decode(fast[0], data, (height, width), fast[1])
+    if (depth, colour) in _KORNIA and 0 < width * height <= MOST_FAST_PIXELS and not _is_animated(data):
+        function, mode = _KORNIA[depth, colour]
+        pixels = kornia.decode(function, data, (height, width), mode)
         if pixels is not None:
             return pixels.reshape(pillow.shape_of(height, width, _CHANNELS[colour]))
     return decode_with_pillow(data)
@@ -89,33 +93,39 @@ def describe(data: bytes) -> Description:
         return pillow.description_of(decode(data))
     if data[-8:] != _END or colour not in _CHANNELS:
         pillow.check(data)
-    dtype = "uint16" if depth == 16 else "bool" if (depth, colour) == (1, _GREY) else "uint8"
-    return dtype, pillow.shape_of(height, width, _CHANNELS[colour])
+    shape = pillow.shape_of(height, width, _CHANNELS[colour])
+    if (depth, colour) == (1, _GREY):
+        return "bool", shape
+    return "uint16" if depth == 16 else "uint8", shape
 
 
 def check(data: bytes) -> None:
     """What Pillow's `verify` checks, for a fraction of its cost. Pillow's decoder alone does not look at the CRCs."""
     width, height, *_ = _header(data)
-    view = memoryview(data)
-    if (
-        data[-8:] != _END
-        or len(data) < 57
-        or not 0 < width * height <= MOST_FAST_PIXELS
-        or any(zlib.crc32(view[at - 4 : end]).to_bytes(4, "big") != data[end : end + 4] for _, at, end in _chunks(data))
-    ):
+    is_usual = data[-8:] == _END and len(data) >= _SHORTEST and 0 < width * height <= MOST_FAST_PIXELS
+    if not is_usual or not _has_right_checksums(data):
         pillow.check(data)
+
+
+def _has_right_checksums(data: bytes) -> bool:
+    view = memoryview(data)
+    for _, start, end in _chunks(data):
+        if zlib.crc32(view[start - 4 : end]).to_bytes(4, "big") != data[end : end + 4]:
+            return False
+    return True
 
 
 def is_rotated(data: bytes) -> bool:
     """The orientation is in the chunk eXIf, or in a text chunk that holds EXIF or XMP."""
-    at = 33
-    while data[at + 4 : at + 8] == b"IDAT":
-        at += 12 + int.from_bytes(data[at : at + 4], "big")
-    tagged = at + 12 < len(data) and any(
-        kind == b"eXIf" or (kind != b"IDAT" and data.startswith((b"XML:com", b"Raw profile", b"exif"), start))
-        for kind, start, _ in _chunks(data)
-    )
-    return tagged and pillow.is_rotated(data)
+    offset = _AFTER_HEADER
+    while data[offset + 4 : offset + 8] == b"IDAT":
+        offset += 12 + int.from_bytes(data[offset : offset + 4], "big")
+    if offset + 12 >= len(data):  # Most files have only pixels between their header and their end.
+        return False
+    for kind, start, _ in _chunks(data):
+        if kind == b"eXIf" or (kind != b"IDAT" and data.startswith((b"XML:com", b"Raw profile", b"exif"), start)):
+            return pillow.is_rotated(data)
+    return False
 
 
 def suits_pillow(data: bytes) -> bool:
@@ -139,7 +149,10 @@ def encode_16_bits(pixels: np.ndarray) -> bytes:
     # Filter 2: each row as its difference from the row above, which compresses better.
     filtered = np.insert(np.diff(rows, axis=0, prepend=np.uint8(0)), 0, 2, axis=1)
     header = struct.pack(">IIBB3x", width, height, 16, colour)
-    return START[:8] + b"".join(
-        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-        for chunk in (b"IHDR" + header, b"IDAT" + zlib.compress(filtered.tobytes()), b"IEND")
+    return (
+        START[:8] + _chunk(b"IHDR", header) + _chunk(b"IDAT", zlib.compress(filtered.tobytes())) + _chunk(b"IEND", b"")
     )
+
+
+def _chunk(kind: bytes, body: bytes) -> bytes:
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))

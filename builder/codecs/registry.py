@@ -6,7 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..errors import DecodeError, LimitError, MissingError, ShardError, UsageError, one_of
+from ..errors import (
+    DecodeError,
+    LimitError,
+    MissingError,
+    ShardError,
+    UsageError,
+    is_exhaustion,
+    one_of,
+    raise_if_about_setup,
+)
 from . import encoders, exr, fields, images, npy, npz, pickles
 from .fields import Fields, Picker
 
@@ -33,7 +42,7 @@ class Codec:
         try:
             return self.encoder(value)
         except MissingError as error:
-            raise MissingError(f"{name} cannot be written: {error}.") from None
+            raise type(error)(f"{name} cannot be written: {error}.") from None
         except (ValueError, TypeError, OSError, OverflowError, RecursionError, ShardError) as error:
             raise UsageError(f"{name} cannot hold {encoders.described(value)}: {str(error).rstrip('.')}.") from None
 
@@ -41,14 +50,17 @@ class Codec:
         """The dtype and shape of each value in a file, for the schema."""
         try:
             return self.describer(data) if self.describer else fields.of_value(self.decode(data))
-        except (DecodeError, LimitError, MissingError):
+        except (DecodeError, LimitError, MissingError) as error:
+            if error.__cause__ and is_exhaustion(error.__cause__):  # The schema must not call a sound file unreadable.
+                raise
             return (((), fields.UNREADABLE, ()),)
 
     def open(self, data: bytes) -> Picker:
         """For reading several paths inside one file. It is parsed again only where two would share a value."""
         if self.opener:
             return self.opener(data)
-        whole, taken = self.decode(data), list[str]()
+        whole = self.decode(data)
+        taken: list[str] = []
 
         def at(path: str) -> Any:
             overlaps = any(f"{path}.".startswith(other) or other.startswith(f"{path}.") for other in taken)
@@ -66,7 +78,8 @@ def _from_text(parse: Callable[[str], Any], what: str, encoding: str, data: byte
 
 
 def _integer(text: str) -> int:
-    if not -(1 << 63) <= (value := int(text)) < 1 << 63:
+    value = int(text)
+    if not -(1 << 63) <= value < 1 << 63:
         raise ValueError("it is too large for 64 bits")
     return value
 
@@ -78,18 +91,17 @@ def _text(
     return Codec(name, decode, encoder, feature, holds_text=True)
 
 
+def _image(kind: str) -> Codec:
+    return Codec("image", images.decode, functools.partial(encoders.to_image, kind=kind), "image", images.fields_of)
+
+
 def _exr_fields(data: bytes) -> Fields:
     return (((), "exr", ()),)  # The same with and without OpenEXR, so that the manifest is too.
 
 
 BYTES = Codec("bytes", bytes, feature="binary")
 _BY_EXTENSION: dict[str, Codec] = {
-    **{
-        extension: Codec(
-            "image", images.decode, functools.partial(encoders.to_image, kind=kind), "image", images.fields_of
-        )
-        for extension, kind in images.FORMATS.items()
-    },
+    **{extension: _image(kind) for extension, kind in images.FORMATS.items()},
     "exr": Codec("exr", exr.decode, encoders.to_exr, describer=_exr_fields),
     "npz": Codec("npz", npz.loads, encoders.to_npz, describer=fields.of_npz, opener=fields.open_npz),
     "npy": Codec("npy", npy.loads, encoders.to_npy, describer=fields.of_npy, holds_text=True),
@@ -108,8 +120,12 @@ def decoder_version() -> str:
     """Changes with our decoding and with the libraries behind it, so that a cache of pixels can tell."""
     import importlib.metadata
 
-    found = (each for name in _LIBRARIES for each in list(importlib.metadata.distributions(name=name))[:1])
-    return ",".join([str(_DECODING), *(f"{each.name}-{each.version}" for each in found)])
+    versions = [str(_DECODING)]
+    for name in _LIBRARIES:
+        library = next(iter(importlib.metadata.distributions(name=name)), None)
+        if library:
+            versions.append(f"{library.name}-{library.version}")
+    return ",".join(versions)
 
 
 def codec_for(extension: str) -> Codec:
@@ -124,12 +140,12 @@ def codecs_for(extensions: Iterable[str], decoders: Decoders | None = None) -> d
         if not callable(decoder):
             one_of(f"The decoder for {extension}, if it is no function,", decoder, sorted(BY_NAME))
     return {
-        extension: _chosen(chosen[extension]) if extension in chosen else codec_for(extension)
+        extension: _codec_of_user(chosen[extension]) if extension in chosen else codec_for(extension)
         for extension in extensions
     }
 
 
-def _chosen(decoder: str | Callable[[bytes], Any]) -> Codec:
+def _codec_of_user(decoder: str | Callable[[bytes], Any]) -> Codec:
     return Codec(FUNCTION, functools.partial(_with_function, decoder)) if callable(decoder) else BY_NAME[decoder]
 
 
@@ -137,6 +153,7 @@ def _with_function(decoder: Callable[[bytes], Any], data: bytes) -> Any:
     try:
         return decoder(data)
     except Exception as error:  # The user's function may raise anything.
+        raise_if_about_setup(error)
         raise DecodeError(f"its decoder raised {type(error).__name__}: {error}") from error
 
 

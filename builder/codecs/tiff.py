@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 
 from .. import limits
-from ..errors import DecodeError, MissingError, ShardError
+from ..errors import DecodeError, MissingError, ShardError, raise_if_about_setup
 from . import pillow
 from .pillow import ORIENTATION, Description
 
@@ -28,12 +28,13 @@ def _stacks(data: bytes) -> Iterator[list[Any]]:
         # These kinds of metadata name other files, whose pages tifffile would fill with zeros.
         with tifffile.TiffFile(io.BytesIO(data), is_ome=False, is_mmstack=False, is_ndtiff=False) as file:
             _check_whole(file, data)
-            stacks = [each for each in file.series if not each.keyframe.is_reduced] or file.series
-            limits.check_inflated(sum(each.size * each.dtype.itemsize for each in stacks) - len(data))
+            stacks = [stack for stack in file.series if not stack.keyframe.is_reduced] or file.series
+            limits.check_inflated(sum(stack.size * stack.dtype.itemsize for stack in stacks) - len(data))
             yield stacks
     except ShardError:
         raise
     except Exception as error:  # tifffile and its codecs raise many kinds.
+        raise_if_about_setup(error)
         raise DecodeError(f"it is not a whole image ({str(error)[:200]})") from None
 
 
@@ -68,23 +69,31 @@ def _pixels(stack: Any, data: bytes) -> np.ndarray:
         if "imagecodecs" not in str(error):
             raise
         return _with_pillow(stack, data)
-    pixels = np.moveaxis(pixels, -3, -1) if _is_planar(stack) else pixels
+    if _is_planar(stack):
+        pixels = np.moveaxis(pixels, -3, -1)
     return np.asarray(pixels, pixels.dtype.newbyteorder("="), order="C")
 
 
 def _with_pillow(stack: Any, data: bytes) -> np.ndarray:
     """Without imagecodecs, tifffile lacks LZW and JPEG. Pillow has them, for the pages that it does not convert."""
-    page, (dtype, shape) = stack.keyframe, _description(stack)
-    unconverted = (
-        (page.bitspersample in (1, 8) and dtype != "int8")
-        or page.photometric == _PALETTE
-        or (page.bitspersample in (16, 32) and page.samplesperpixel == 1 and (data[:2] == b"II" or dtype == "uint16"))
-    ) and set(page.extrasamples) <= {_STRAIGHT_ALPHA}
-    if unconverted and page.tags.valueof(ORIENTATION, 1) == 1:
+    page = stack.keyframe
+    dtype, shape = _description(stack)
+    if _pillow_keeps_values(page, dtype, is_little_endian=data[:2] == b"II"):
         with contextlib.suppress(DecodeError), pillow.opened(data) as image:
-            pixels = np.stack([_frame(image, each.index) for each in stack.pages]).astype(dtype).reshape(shape)
-            return ~pixels if page.photometric == _WHITE_IS_ZERO and page.bitspersample <= 8 else pixels
+            pixels = np.stack([_frame(image, frame.index) for frame in stack.pages]).astype(dtype).reshape(shape)
+            is_inverted = page.photometric == _WHITE_IS_ZERO and page.bitspersample <= 8
+            return ~pixels if is_inverted else pixels
     raise MissingError("its compression needs imagecodecs: install pose-shards with the extra `tiff`")
+
+
+def _pillow_keeps_values(page: Any, dtype: str, is_little_endian: bool) -> bool:
+    if not set(page.extrasamples) <= {_STRAIGHT_ALPHA} or page.tags.valueof(ORIENTATION, 1) != 1:
+        return False
+    if page.photometric == _PALETTE:
+        return True
+    if page.bitspersample in (1, 8):
+        return dtype != "int8"
+    return page.bitspersample in (16, 32) and page.samplesperpixel == 1 and (is_little_endian or dtype == "uint16")
 
 
 def _frame(image: PIL.Image.Image, number: int) -> np.ndarray:
@@ -102,16 +111,20 @@ def _description(stack: Any) -> Description:
 def describe(data: bytes) -> list[Description]:
     """One description for an array, and several for a list."""
     with _stacks(data) as stacks:
-        found = list(map(_description, stacks))
-    return [(found[0][0], (len(found), *found[0][1]))] if len(found) > 1 and len(set(found)) == 1 else found
+        descriptions = list(map(_description, stacks))
+    if len(descriptions) > 1 and len(set(descriptions)) == 1:
+        dtype, shape = descriptions[0]
+        return [(dtype, (len(descriptions), *shape))]
+    return descriptions
 
 
 def encode(pixels: np.ndarray) -> bytes:
     import tifffile
 
     has_channels = pixels.ndim > 2 and 1 < pixels.shape[-1] <= 4
+    file = io.BytesIO()
     tifffile.imwrite(
-        file := io.BytesIO(),
+        file,
         pixels,
         photometric="rgb" if has_channels and pixels.shape[-1] > 2 else "minisblack",
         planarconfig="contig" if has_channels else None,

@@ -24,15 +24,27 @@ from ..storage.local_store import LocalStore
 
 
 def find_index_file(path: PathLike) -> str:
-    """Where the index of a tar is kept. `<tar>.index` belongs to older tools, which left pickles there."""
+    """Where the index of a tar is kept.
+
+    Returns:
+        `<tar>.psidx`. The name `<tar>.index` belongs to older tools, which left pickles there.
+    """
     return os.fspath(path) + ".psidx"
 
 
 class TarFileReader:
     """Reads the files of a plain tar by offset. It is safe across threads, fork and spawn.
 
-    `file` is a path or a seekable file. `index_file` says where the offsets are kept between runs: a path, a function
-    of the tar's path, or None for nowhere. A shard of a set uses the set's index, and so has its checksums checked.
+    A shard of a set uses the set's index, and so has its checksums checked.
+
+    Args:
+        file: A path, or a seekable file.
+        index_file: Where the offsets are kept between runs: a path, a function of the tar's path, or None for nowhere.
+        verbose: Say on stderr when the tar has to be indexed.
+
+    Raises:
+        DamagedError: The tar is cut or damaged.
+        UsageError: The tar is compressed.
     """
 
     def __init__(
@@ -41,7 +53,6 @@ class TarFileReader:
         index_file: PathLike | Callable[[str], PathLike] | None = find_index_file,
         verbose: bool = True,
     ) -> None:
-        self._stream: IO[bytes] | None = None
         self._local: LocalFile | None = None
         self._shard: Shard | None = None
         self._lock = threading.Lock()
@@ -51,45 +62,44 @@ class TarFileReader:
         if isinstance(file, (str, os.PathLike)):
             self._file: Any = os.path.abspath(file)
             self._label = os.fspath(file)
-            self._index = self._open_path(index_file(self._label) if callable(index_file) else index_file, verbose)
+            index_path = index_file(self._label) if callable(index_file) else index_file
+            self._index_path = None if index_path is None else os.path.abspath(index_path)
+            self._index = self._open_path(verbose)
         else:
-            self._file = self._stream = file
+            self._file = file
             self._label = str(getattr(file, "name", "The tar"))
+            self._index_path = None
             self._index = self._scan(file, "")
-        self._index_file = None if callable(index_file) and self._stream else index_file
-        if callable(self._index_file):
-            self._index_file = os.path.abspath(self._index_file(self._label))
         self._names = self._index.names()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._file, self._index_file, self._index.tar)
+        return _reopen, (self._file, self._index_path, self._index.tar)
 
-    def _open_path(self, index_file: PathLike | None, verbose: bool) -> Index:
+    def _open_path(self, verbose: bool) -> Index:
         store, name = LocalStore(os.path.dirname(self._file)), os.path.basename(self._file)
         manifest = shard_sets.read_manifest(store, "")
-        entry = next((each for each in manifest.shards if each.name == name), None) if manifest else None
+        entry = next((entry for entry in manifest.shards if entry.name == name), None) if manifest else None
+        path = self._index_path
         if entry and not entry.compressed:
             self._shard = IndexedShard(store, "", entry)
             self._shard.local()
-            index = self._shard.index
-            if index_file is not None and os.fspath(index_file) != find_index_file(self._label):
-                _keep(index, os.fspath(index_file))
-            return index
+            if path and path != find_index_file(self._file):
+                _save_index(self._shard.index, path)
+            return self._shard.index
+
         self._local = file = store.open(name)
         # The time alone would miss a tar that was replaced by a copy that keeps times.
         stamp = f"{file.stamp}-{os.fstat(file.descriptor).st_ctime_ns}"
-        path = (
-            None
-            if index_file is None or os.path.abspath(index_file) == self._file + ".index"
-            else os.fspath(index_file)
-        )
-        if path and (kept := _kept(path)) and kept.tar == stamp:
-            return kept
+        if path == self._file + ".index":  # That file belongs to older tools.
+            path = None
+        saved = _load_index(path) if path else None
+        if saved and saved.tar == stamp:
+            return saved
         if verbose:
             print(f"Indexing {self._label}", file=sys.stderr)
         index = self._scan(file.stream(), stamp)
         if path:
-            _keep(index, path)
+            _save_index(index, path)
         return index
 
     def _scan(self, stream: IO[bytes], stamp: str) -> Index:
@@ -106,13 +116,22 @@ class TarFileReader:
         return listing.bare_index(stamp)
 
     def names(self) -> list[str]:
+        """The names of the files, in the order of their numbers."""
         return list(self._names)
 
     def __len__(self) -> int:
         return len(self._names)
 
     def get_file(self, i: int) -> tuple[str, io.BytesIO]:
-        """The name and the content of file number `i`."""
+        """Read file number `i`.
+
+        Returns:
+            Its name and its content.
+
+        Raises:
+            DamagedError: The tar was cut or changed.
+            UsageError: The reader is closed.
+        """
         if self._closed:
             raise UsageError(f"The reader of {self._label} is closed.")
         name, offset, size = self._names[i], self._index.offsets[i], self._index.sizes[i]
@@ -120,18 +139,20 @@ class TarFileReader:
             return name, io.BytesIO(self._shard.read(i))
         if self._local:
             data = self._local.read(offset, size)
-            whole = self._index.tar.startswith(self._local.stamp + "-")
+            is_unchanged = self._index.tar.startswith(self._local.stamp + "-")
         else:
             with self._lock:
                 self._file.seek(offset)
-                data, whole = self._file.read(size), True
-        if len(data) < size or not whole:
+                data = self._file.read(size)
+            is_unchanged = True
+        if len(data) < size or not is_unchanged:
             raise DamagedError(f"{self._label} was cut or changed after it was opened, so {name} cannot be read.")
         return name, io.BytesIO(data)
 
     def close(self) -> None:
         """Close what this reader opened. A file that it was given stays open."""
-        self._closed, self._local, self._shard = True, None, None
+        self._closed = True
+        self._local = self._shard = None
 
     def __enter__(self) -> "TarFileReader":
         return self
@@ -151,7 +172,7 @@ def _is_file_at(file: IO[bytes], name: object) -> bool:
     return isinstance(name, str) and os.path.isfile(name) and os.path.samestat(os.fstat(file.fileno()), os.stat(name))
 
 
-def _kept(path: str) -> Index | None:
+def _load_index(path: str) -> Index | None:
     """An index file is an index and then its checksum, since no manifest vouches for it."""
     with contextlib.suppress(OSError, ShardError), open(path, "rb") as file:
         data = file.read()
@@ -160,8 +181,8 @@ def _kept(path: str) -> Index | None:
     return None
 
 
-def _keep(index: Index, path: str) -> None:
-    """Only saves time, so a read-only folder is no error. Another program's file is never overwritten."""
+def _save_index(index: Index, path: str) -> None:
+    """It only saves time, so a read-only folder is no error. Another program's file is never overwritten."""
     data, temporary = index.dumps(), f"{path}.{uuid.uuid4().hex}.part"
     with contextlib.suppress(OSError):
         if os.path.exists(path) and not path.endswith(".psidx"):

@@ -22,7 +22,8 @@ class Archive:
         self._wanted = set(wanted)
         self._files = iter(iter_archive(shard.local().stream()))
         self._held: dict[int, bytes] = {}
-        self._held_bytes, self._position = 0, -1
+        self._held_bytes = 0
+        self._position = -1  # The offset of the last member that `iter_archive` has brought.
 
     def fetch(self, _: Shard, member: int) -> bytes:
         index = self._shard.index
@@ -36,11 +37,14 @@ class Archive:
 
     def _advance(self, offset: int) -> None:
         try:
-            while self._position < offset and (found := next(self._files, None)):
-                if (member := self._numbers.get(found[0])) is not None:
-                    self._position = self._shard.index.offsets[member]
-                    if member in self._wanted and self._held_bytes < _MOST_HELD_BYTES:
-                        self._held[member] = found[1].read()
-                        self._held_bytes += len(self._held[member])
-        except tarfile.TarError:
-            self._files = iter(())  # Reading by offset names the fault.
+            while self._position < offset:
+                name, file = next(self._files)
+                member = self._numbers.get(name)
+                if member is None:
+                    continue
+                self._position = self._shard.index.offsets[member]
+                if member in self._wanted and self._held_bytes < _MOST_HELD_BYTES:
+                    self._held[member] = file.read()
+                    self._held_bytes += len(self._held[member])
+        except (StopIteration, tarfile.TarError):
+            self._files = iter(())  # The rest is read by offset, which names any fault.

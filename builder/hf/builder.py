@@ -8,61 +8,40 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import datasets
-from datasets.fingerprint import Hasher
 
 from .. import __version__
+from ..codecs import registry
 from ..errors import ShardError, UsageError, abbreviate, one_of, warn
 from ..read.reader import ShardReader
-from ..rows.options import ReadOptions
-from ..rows.row_table import Row, RowTable
+from ..rows.locations import Row
+from ..rows.row_table import RowTable
 from ..shards import shard_set as shard_sets
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
 from ..storage.source import Source, locate
 from . import splits
-from .encoded_rows import RowEncoder
-from .examples import Examples, OrderedExamples
+from .config import PoseShardsConfig
+from .examples import Examples, ReaderEpoch
+from .fingerprints import fingerprint
+from .ordered_examples import OrderedExamples
 from .streams import TableStream
 
-
-@dataclasses.dataclass(eq=False)
-class PoseShardsConfig(datasets.BuilderConfig, ReadOptions):
-    """The options of `load_dataset`, which describes them."""
-
-    images: str = "pil"
-    arrays: str = "numpy"
-    indexed: bool = True
-    shuffle: int | None = None
-    even: str | None = None
-    splits: tuple[str, ...] | None = None  # Only these are prepared.
-    identity: str = ""  # Of the data and the package. It is here for the sake of the cache key.
-
-    @property
-    def read_options(self) -> ReadOptions:
-        return self.checked()
-
-    @property
-    def is_ordered(self) -> bool:
-        return self.shuffle is not None or self.even is not None
-
-    def encoder(self, table: RowTable) -> RowEncoder:
-        return RowEncoder(table, self.images, self.arrays, self.on_bad_files != "error")
-
-
 _CACHE_VERSION = 2  # Raise it when rows are encoded differently, so that older Arrow caches are not served.
-_OPTIONS = [each.name for each in dataclasses.fields(PoseShardsConfig)]
-_OF_DATASETS = ("cache_dir", "dataset_name", "hash", "features", "writer_batch_size", "config_id")
+_OUR_OPTIONS = [option.name for option in dataclasses.fields(PoseShardsConfig)]
+_OPTIONS_OF_DATASETS = ("cache_dir", "dataset_name", "hash", "features", "writer_batch_size", "config_id")
 
 
 class ShardBuilder(datasets.GeneratorBasedBuilder):
+    """`data_dir` is a source or a reader. The further options are those of `PoseShardsConfig` and of `datasets`."""
+
     BUILDER_CONFIG_CLASS = PoseShardsConfig
     BUILDER_CONFIGS: ClassVar = [
         PoseShardsConfig("merged", description="One split, or the named splits that were packed."),
         PoseShardsConfig("per_shard", description="One split for each tar."),
     ]
     DEFAULT_CONFIG_NAME = "merged"
-    _writer_batch_size: int | None
     REVISION: ClassVar[str | None] = None  # For a script on the Hub: the branch that holds the shards.
+    _writer_batch_size: int | None
 
     def __init__(
         self,
@@ -79,63 +58,72 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
     ) -> None:
         config_name = config_name or options.pop("name", None) or "merged"
         one_of("The config", config_name, ("merged", "per_shard"))
-        unknown = [name for name in options if name not in (*_OPTIONS, *_OF_DATASETS)]
-        if unknown := unknown + ["data_files"] * bool(data_files):
+        unknown = [name for name in options if name not in (*_OUR_OPTIONS, *_OPTIONS_OF_DATASETS)]
+        if data_files:
+            unknown.append("data_files")
+        if unknown:
             raise UsageError(f"There is no option {abbreviate(unknown)}. `help(pose_shards.load_dataset)` lists them.")
+
         self._data: RowTable | shard_sets.ShardSet
-        self._epoch = 0
         if isinstance(data_dir, ShardReader):
-            self._data, self._epoch = data_dir.row_table, data_dir.epoch
-            identity: Any = Hasher.hash(self._data.content()), self._epoch
-            options["on_bad_files"] = self._data.sets[0].options.on_bad_files
+            self._data = data_dir.row_table
+            self._reader_epoch = ReaderEpoch(data_dir)
+            options["on_bad_files"] = data_dir._on_bad_files
+            content: Any = self._data.content()
         else:
-            source = f"hf://datasets/{repo_id}" if data_dir is None and repo_id else data_dir or base_path or "."
-            revision = self.REVISION if data_dir is None and repo_id else None
-            located = locate(source, revision, token, storage_options, as_cache(cache))
-            self._data = shard_sets.open_set(located, options.get("indexed") is not False)
-            # Rows that were left out may be there once the files are fixed, which no manifest would show.
-            stamps = self._data.stamps() if options.get("on_bad_files") not in (None, "error") else None
-            identity = self._data.identity, options.get("columns"), stamps
-        options["identity"] = repr((identity, __version__, _CACHE_VERSION))
-        self._own_features, self._caching = options.get("features") is None, False
+            if data_dir is None and repo_id:
+                source = locate(f"hf://datasets/{repo_id}", self.REVISION, token, storage_options, as_cache(cache))
+            else:
+                source = locate(data_dir or base_path or ".", None, token, storage_options, as_cache(cache))
+            self._data = shard_sets.open_set(source, options.get("indexed") is not False)
+            self._reader_epoch = ReaderEpoch(None)
+            content = self._data.identity, options.get("columns"), options.get("decoders")
+        # Rows that were left out may be there once the files are fixed, which no manifest would show.
+        stamps = self._stamps() if options.get("on_bad_files") not in (None, "error") else None
+        versions = __version__, _CACHE_VERSION, registry.decoder_version()
+        options["identity"] = fingerprint((content, self._reader_epoch.at_load, stamps, versions))
+        self._makes_features = options.get("features") is None
+        self._caching = False
         super().__init__(config_name=config_name, **options)
+
+    def _stamps(self) -> list[Any]:
+        if isinstance(self._data, RowTable):
+            sources = [stored.source for stored in self._data.sets]
+            return [shard_sets.open_set(source).stamps() for source in sources if source.store.local]
+        return self._data.stamps()
 
     def get_exported_dataset_info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo()  # datasets 3 would take the features from a README beside the script.
 
     def _info(self) -> datasets.DatasetInfo:
-        config = self.config
-        one_of("images", config.images, ("pil", "numpy"))
-        one_of("arrays", config.arrays, ("numpy", "arrow"))
-        one_of("even", config.even, ("pad", "drop", None))
-        if config.shuffle is not None and type(config.shuffle) is not int:
-            raise UsageError(f"shuffle is {config.shuffle!r}, but must be a seed, as in shuffle=0.")
-        table = self._data if isinstance(self._data, RowTable) else splits.listed_table(self._data, config)
-        return datasets.DatasetInfo(features=None if table is None else config.encoder(table).features)
+        self.config.check()
+        table = self._data if isinstance(self._data, RowTable) else splits.listed_table(self._data, self.config)
+        return datasets.DatasetInfo(features=None if table is None else self.config.encoder(table).features)
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         if isinstance(self._data, RowTable):
-            streams = {
-                self._data.sets[0].split: TableStream(
-                    self._data, self.config.encoder(self._data), self.config.on_bad_files
-                )
-            }
+            stream = TableStream(self._data, self.config.encoder(self._data), self.config.on_bad_files)
+            streams = {self._data.sets[0].split: stream}
         else:
             streams = splits.streams(self._data, self.config, dl_manager.iter_archive, self._caching)
-        if self._own_features:
+        if self._makes_features:
             self.info.features = next(iter(streams.values())).encoder.features
         self._writer_batch_size = self._writer_batch_size or splits.rows_a_batch(streams.values())
         return [
-            datasets.SplitGenerator(name, {"stream": each, "units": each.units()}) for name, each in streams.items()
+            datasets.SplitGenerator(name, {"stream": stream, "units": stream.units()})
+            for name, stream in streams.items()
         ]
 
     def _generate_examples(self, stream: TableStream, units: list[Any]) -> Iterator[tuple[str, Row]]:
-        return ((f"{unit}_{position}", row) for (unit, position), row in stream.rows(units, epoch=self._epoch))
+        """The rows for the Arrow cache. A stream goes through `_get_examples_iterable_for_split` instead."""
+        for (unit, position), row in stream.rows(units, (0, 0), self._reader_epoch.at_load):
+            yield f"{unit}_{position}", row
 
     def _get_examples_iterable_for_split(self, split_generator: datasets.SplitGenerator) -> Examples:
+        stream = split_generator.gen_kwargs["stream"]
         if self.config.is_ordered:
-            return OrderedExamples(split_generator.gen_kwargs["stream"], self.config.shuffle, self.config.even)
-        return Examples(**split_generator.gen_kwargs)
+            return OrderedExamples(stream, self.config.shuffle, self.config.even, self._reader_epoch)
+        return Examples(stream, split_generator.gen_kwargs["units"], self._reader_epoch)
 
     def _download_and_prepare(self, *arguments: Any, **options: Any) -> None:
         if self.config.is_ordered:
@@ -147,10 +135,12 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
             super()._download_and_prepare(*arguments, **options)
         finally:
             self._caching = False
-            if not isinstance(self._data, RowTable) and (scratch := self._data.source.store.scratch):
+            scratch = None if isinstance(self._data, RowTable) else self._data.source.store.scratch
+            if scratch:
                 scratch.clear()
 
     def _prepare_split_single(self, *arguments: Any, **options: Any) -> Iterator[Any]:
+        """`datasets` wraps every error, and ours name the cause better on their own."""
         try:
             yield from super()._prepare_split_single(*arguments, **options)
         except datasets.exceptions.DatasetGenerationError as error:
@@ -159,9 +149,11 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
             raise
 
     def as_dataset(self, *arguments: Any, **options: Any) -> Any:
-        expected = (
-            len(self._data) if isinstance(self._data, RowTable) else splits.expected_rows(self._data, self.config)
-        )
+        """As in `datasets`, with a warning if the cache lacks rows that `on_bad_files` left out."""
+        if isinstance(self._data, RowTable):
+            expected: int | None = len(self._data)
+        else:
+            expected = splits.expected_rows(self._data, self.config)
         cached = sum(split.num_examples for split in (self.info.splits or {}).values())
         if expected is not None and 0 < cached < expected:
             warn(

@@ -1,8 +1,8 @@
 """The features of a table, and its rows in the encoded form that `datasets` takes from a builder."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+import enum
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -15,91 +15,110 @@ from ..format import arrow_types
 from ..read import decoding
 from ..read.decoding import OpenFiles
 from ..rows.columns import Column
-from ..rows.locations import Fetch
-from ..rows.row_table import Location, Member, Row, RowTable
+from ..rows.locations import Fetch, Location, Member, Row
+from ..rows.row_table import RowTable
 from ..shards.shard import DATA_FAULTS
 from . import pil_images
 from .features import PoseMember, stored
 
-_PLAIN = {"str": "string", "int": "int64", "float": "float64", "bool": "bool"}
+_JSON_TYPES = {"str": "string", "int": "int64", "float": "float64", "bool": "bool"}
 _LIST = getattr(datasets, "List", datasets.Sequence)
-_FIXED = {
+_FIXED_TYPES: dict[str, arrow_types.Type] = {
     "key": "string",
     "pose_id": "int64",
     "view": "string",
     "views": ["string"],
     "frames": ["int64"],
     "source": "int64",
+    "instance": "int64",
 }
 
 
+class _Form(enum.Enum):
+    """How a column reaches `datasets`."""
+
+    BYTES = enum.auto()  # The file, which nobody decodes.
+    VALUE = enum.auto()  # A plain Arrow value.
+    IMAGE = enum.auto()  # A file that `datasets.Image` opens.
+    MEMBER = enum.auto()  # A file that `PoseMember` decodes.
+
+
+class _Encoding(NamedTuple):
+    name: str
+    many: bool
+    form: _Form
+    passes_files_on: bool  # The stored file is the value. If not, it is decoded here and its value is encoded.
+    has_unreadable_files: bool
+
+
 class RowEncoder:
-    """Each column has a form: "bytes", "value" (a plain Arrow value), "image" (datasets.Image) or "member"."""
+    """Gives `features` for a table, and turns each of its located rows into what those features decode."""
 
     def __init__(self, table: RowTable, images: str, arrays: str, skipping: bool) -> None:
-        self._columns, self._skipping = table.columns, skipping
-        self._forms: dict[str, str] = {}
+        self._skipping = skipping
         self._has_lists = any(column.many for column in table.columns.values())
-        self._suspect = {
-            name
-            for name, column in table.columns.items()
-            if any(field["dtype"] == UNREADABLE for field in column.fields)
-        }
-        features = {name: _feature(_FIXED.get(name, "int64")) for name in table.fixed}
+        self._encodings: list[_Encoding] = []
+        features = {name: _feature(_FIXED_TYPES[name]) for name in table.fixed}
         for name, column in table.columns.items():
-            as_pil = images == "pil" and _fits_pil(table, column)
-            self._forms[name], feature = _form(name, column, as_pil, arrays)
-            if column.many:
-                feature = (
-                    PoseMember(True, True, feature.python_paths)
-                    if isinstance(feature, PoseMember)
-                    else _list_of(feature)
-                )
-            features[name] = feature
+            form, feature = _form(name, column, images == "pil" and _fits_pil(table, column), arrays)
+            features[name] = _list_of_items(feature) if column.many else feature
+            # The parts of a concat may differ in what a column is, so each member's own column has the last word.
+            is_plain = not (column.inside or column.has_own_decoders or column.computed)
+            has_unreadable_files = any(field["dtype"] == UNREADABLE for field in column.fields)
+            self._encodings.append(_Encoding(name, column.many, form, is_plain, has_unreadable_files))
         self.features = datasets.Features(features)
 
     def encode(self, location: Location, fetch: Fetch) -> Row:
         if self._has_lists:
             _check_size(location)
-        # Steps, such as a crop, work on values, so those rows are decoded now and encoded again.
-        row = decoding.row(location, fetch) if location.steps else dict(location.row)
-        cell: Callable[..., Any] = self._value if location.steps else self._member
+        if location.steps:  # Steps, such as a crop, work on values, so those rows are decoded now and encoded again.
+            row = decoding.row(location, fetch)
+            for encoding in self._encodings:
+                cell = row[encoding.name]
+                if encoding.many:
+                    row[encoding.name] = [_of_value(encoding, item) for item in cell]
+                else:
+                    row[encoding.name] = _of_value(encoding, cell)
+            return row
+        row = location.row.copy()
         files: OpenFiles = {}
-        for name, column in self._columns.items():
-            if column.many:
-                row[name] = [cell(name, each, fetch, files) for each in row[name]]
+        for encoding in self._encodings:
+            cell = row[encoding.name]
+            if encoding.many:
+                row[encoding.name] = [self._of_member(encoding, item, fetch, files) for item in cell]
             else:
-                row[name] = cell(name, row[name], fetch, files)
+                row[encoding.name] = self._of_member(encoding, cell, fetch, files)
         return row
 
-    def _value(self, name: str, value: Any, *_: object) -> Any:
-        form = self._forms[name]
-        if value is None or form == "member":
-            return stored(value)
-        if form == "image":
-            return _image(pil_images.from_pixels(value), f"A {name}")
-        if type(value) is int and not -(1 << 63) <= value < 1 << 63:
-            raise UsageError(f"{name} holds {value}, which Arrow's 64 bits cannot. Load its whole file instead.")
-        return _native(value, self._columns[name].many)
-
-    def _member(self, name: str, member: Member | None, fetch: Fetch, files: OpenFiles) -> Any:
+    def _of_member(self, encoding: _Encoding, member: Member | None, fetch: Fetch, files: OpenFiles) -> Any:
         if member is None:
             return None
-        form, (shard, number, column) = self._forms[name], member
-        if form == "bytes":
+        shard, number, column = member
+        form = encoding.form
+        if form is _Form.BYTES:
             return fetch(shard, number)
-        if form == "value" or column.inside or column.has_own_decoders:
-            return self._value(name, decoding.value(member, fetch, files))
-        data, codec = fetch(shard, number), decoding.codec_of(member)
+        if form is _Form.VALUE or (not encoding.passes_files_on and (column.inside or column.has_own_decoders)):
+            return _of_value(encoding, decoding.value(member, fetch, files))
+        data = fetch(shard, number)
         # `datasets` decodes later, where a row can no longer be left out, and where Pillow does not name the member.
-        if name in self._suspect or (self._skipping and shard.entry is None):
-            decoding.parsed(member, codec.decode, data)
+        if encoding.has_unreadable_files or (self._skipping and shard.entry is None):
+            decoding.parsed(member, decoding.codec_of(member).decode, data)
         path = f"{shard.folder}{shard.name}: {shard.index.names()[number]}"
-        if form == "image":
+        if form is _Form.IMAGE:
             return _image(decoding.parsed(member, pil_images.from_file, data), path)
-        if self._skipping and codec.feature == "image":
+        if self._skipping and decoding.codec_of(member).feature == "image":
             decoding.parsed(member, images.check, data)
         return {"bytes": data, "path": path}
+
+
+def _of_value(encoding: _Encoding, value: Any) -> Any:
+    if value is None or encoding.form is _Form.MEMBER:
+        return stored(value)
+    if encoding.form is _Form.IMAGE:
+        return _image(pil_images.from_pixels(value), f"A {encoding.name}")
+    if type(value) is int and not -(1 << 63) <= value < 1 << 63:
+        raise UsageError(f"{encoding.name} holds {value}, which Arrow's 64 bits cannot. Load its whole file instead.")
+    return _for_arrow(value, encoding.many)
 
 
 def _image(data: bytes | None, title: str) -> dict[str, Any]:
@@ -108,10 +127,21 @@ def _image(data: bytes | None, title: str) -> dict[str, Any]:
     return {"bytes": data, "path": None}
 
 
+def _for_arrow(value: Any, in_list: bool) -> Any:
+    """A value as Arrow takes it. In a list of dicts, datasets 3 fails on arrays."""
+    if isinstance(value, dict):
+        return {key: _for_arrow(item, in_list) for key, item in value.items()}
+    if not isinstance(value, np.ndarray):
+        return value
+    if in_list or value.dtype.kind in "US" or not value.size:
+        return value.tolist()
+    return value.astype(value.dtype.newbyteorder("="))
+
+
 def _check_size(location: Location) -> None:
     for name, cell in location.row.items():
         if type(cell) is list:
-            size = sum(each.shard.index.sizes[each.number] for each in cell if type(each) is Member)
+            size = sum(item.shard.index.sizes[item.number] for item in cell if type(item) is Member)
             if size > limits.MEMBER_BYTES:
                 raise LimitError(
                     f"{location.row['key']} has {size:,} bytes of {name}, and Arrow holds {limits.MEMBER_BYTES:,} "
@@ -124,72 +154,83 @@ def _fits_pil(table: RowTable, column: Column) -> bool:
     if column.inside or column.has_own_decoders or registry.feature_of(column.codecs.values()) != "image":
         return False
     fields = [field for field in column.fields if field["dtype"] != UNREADABLE]
-    if not all(pil_images.fits(each["dtype"], each[end]) for each in fields for end in ("min_shape", "max_shape")):
-        return False
+    for field in fields:
+        if not pil_images.fits(field["dtype"], field["min_shape"]):
+            return False
+        if not pil_images.fits(field["dtype"], field["max_shape"]):
+            return False
     # The first release's schemas call 16-bit colour uint8 and give a TIFF one page, and a tar alone has no schema.
     # So the first file has a say.
     doubtful = {"tif", "tiff", "gif", "webp"}
-    doubtful |= {"png", "ppm"} if not fields or any(len(field["min_shape"]) == 3 for field in fields) else set()
-    shards = (
-        shard for each in table.sets for shard in each.opened.shards if column.decode and doubtful & {*column.codecs}
-    )
-    with contextlib.suppress(*DATA_FAULTS):
-        for shard in shards:
-            if (shard.has_index or (shard.entry and not shard.entry.compressed)) and column.stored in shard.schema:
-                first = next(member for member in shard.index.column(column.stored) if member >= 0)
-                return pil_images.fits(*images.describe(shard.read(first)))
+    if not fields or any(len(field["min_shape"]) == 3 for field in fields):
+        doubtful |= {"png", "ppm"}
+    if column.decode and not doubtful.isdisjoint(column.codecs):
+        with contextlib.suppress(*DATA_FAULTS):
+            data = _first_file(table, column.stored)
+            return data is None or pil_images.fits(*images.describe(data))
     return True
 
 
-def _form(name: str, column: Column, as_pil: bool, arrays: str) -> tuple[str, Any]:
-    whole = "member" if column.inside else registry.feature_of(column.codecs.values())
-    if not column.decode or whole == "binary":
-        return "bytes", datasets.Value("binary")
+def _first_file(table: RowTable, stored_column: str) -> bytes | None:
+    """The first file of a column that can be had without scanning a tar."""
+    for split in table.sets:
+        for shard in split.opened.shards:
+            has_offsets = shard.has_index or (shard.entry and not shard.entry.compressed)
+            if has_offsets and stored_column in shard.schema:
+                return shard.read(next(member for member in shard.index.column(stored_column) if member >= 0))
+    return None
+
+
+def _form(name: str, column: Column, as_pil: bool, arrays: str) -> tuple[_Form, Any]:
+    """The form of a column, and the feature of one of its values."""
+    of_codecs = "member" if column.inside else registry.feature_of(column.codecs.values())
+    if not column.decode or of_codecs == "binary":
+        return _Form.BYTES, datasets.Value("binary")
     if as_pil:
-        return "image", datasets.Image()
-    if whole in ("string", "int64"):
-        return "value", datasets.Value(whole)
+        return _Form.IMAGE, datasets.Image()
+    if of_codecs in ("string", "int64"):
+        return _Form.VALUE, datasets.Value(of_codecs)
     is_json = column.codecs.keys() == {"json"}
+    scalar = _scalar_type(column) if column.inside else None
     # In an npz, only text comes as a Python value. A number there is an array, and keeps its dtype.
-    kinds = {(field["dtype"], *field["path"], *field["min_shape"]) for field in column.fields} - {("null",)}
-    if (
-        column.inside
-        and len(kinds) == 1
-        and len(kind := kinds.pop()) == 1
-        and kind[0] in (_PLAIN if is_json else ["str"])
-    ):
-        return "value", datasets.Value(_PLAIN[kind[0]])
+    if scalar == "str" or (is_json and scalar in _JSON_TYPES):
+        return _Form.VALUE, datasets.Value(_JSON_TYPES[scalar])
     if arrays != "arrow":
-        return "member", PoseMember(python_paths="true" if is_json else "[]")
+        return _Form.MEMBER, PoseMember(python_paths="true" if is_json else "[]")
     troubles = [] if column.fields else [arrow_types.Trouble(name, "its types are not known")]
     arrow_type = arrow_types.type_of(name, column.fields, troubles)
-    if lossy := [each for each in troubles if each.cause not in (arrow_types.PICKLED, arrow_types.BIG_ENDIAN)]:
+    lossy = [trouble for trouble in troubles if trouble.cause not in (arrow_types.PICKLED, arrow_types.BIG_ENDIAN)]
+    if lossy:
         raise UsageError(
             f"arrays='arrow' cannot hold {abbreviate(lossy)} exactly. "
             "Leave those out with columns=, or use arrays='numpy'."
         )
-    return "value", _feature(arrow_type)
+    return _Form.VALUE, _feature(arrow_type)
 
 
-def _feature(kind: arrow_types.Type) -> Any:
-    if isinstance(kind, dict):
-        return {key: _feature(inner) for key, inner in kind.items()}
-    return datasets.Value(kind) if isinstance(kind, str) else _list_of(_feature(kind[0]))
+def _scalar_type(column: Column) -> str | None:
+    """The type of a column's values, if each is a single one of that type, or None."""
+    if any(field["path"] or field["min_shape"] for field in column.fields):
+        return None
+    types = {field["dtype"] for field in column.fields} - {"null"}
+    return types.pop() if len(types) == 1 else None
+
+
+def _feature(arrow_type: arrow_types.Type) -> Any:
+    if isinstance(arrow_type, dict):
+        return {key: _feature(inner) for key, inner in arrow_type.items()}
+    if isinstance(arrow_type, str):
+        return datasets.Value(arrow_type)
+    return _list_of(_feature(arrow_type[0]))
+
+
+def _list_of_items(feature: Any) -> Any:
+    """The feature of a column that has an item for each view or frame."""
+    if isinstance(feature, PoseMember):
+        return PoseMember(many=True, python_paths=feature.python_paths)
+    return _list_of(feature)
 
 
 def _list_of(feature: Any) -> Any:
     """In datasets 3, a Sequence of dicts would be turned into a dict of lists."""
     return [feature] if isinstance(feature, dict) else _LIST(feature)
-
-
-def _native(value: Any, in_list: bool) -> Any:
-    """A value as Arrow takes it. In a list of dicts, datasets 3 fails on arrays."""
-    if isinstance(value, dict):
-        return {key: _native(item, in_list) for key, item in value.items()}
-    if isinstance(value, np.ndarray):
-        return (
-            value.tolist()
-            if in_list or value.dtype.kind in "US" or not value.size
-            else value.astype(value.dtype.newbyteorder("="))
-        )
-    return value

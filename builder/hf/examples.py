@@ -1,195 +1,178 @@
-"""Streams as `datasets` iterates them. This file and builder.py hold every private hook of `datasets` that we use."""
+"""A stream as `datasets` iterates it: its units, its epoch and its state.
 
-import functools
+`datasets` wraps one of these in an `IterableDataset`. Before each pass, it asks for a copy with the units of this node
+and this worker (`shard_data_sources`), has that make a fresh state (`_init_state_dict`), writes any saved state over
+it, and iterates.
+"""
+
+import copy
 import multiprocessing
-import os
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
-import datasets
 import numpy as np
 from datasets.iterable_dataset import ExamplesIterable
 
 from ..errors import UsageError
-from ..rows import shuffling
-from ..rows.row_table import Row
-from ..train import frameworks as ranks
+from ..read.reader import ShardReader
+from ..rows.locations import Row
+from ..train import frameworks
+from . import datasets_internals, under_accelerate
 from .streams import TableStream
+from .under_accelerate import Progress
 
-_LANES = 6720  # Each is every 6,720th position of an epoch. Most counts of ranks and of workers divide this.
-_DATASETS_3 = datasets.__version__.startswith("3.")
+Self = TypeVar("Self", bound="Examples")
 
 
-def _keep_decoded(step: Any) -> None:
-    """Correct the features that datasets 3.6 gives the last step of a stream of ours, as that stream is made.
+class Surroundings(NamedTuple):
+    """What a training framework does around a stream. A spawned worker cannot see it, and is told by its parent."""
 
-    They are wrong after `filter` and `rename_column`. It then sends decoded rows through Arrow, and after `filter` does
-    not decode them again.
+    ranks: tuple[int, int] | None = None  # This process's rank, and the world size.
+    sharding_framework: str | None = None
+    lightning_epoch: int | None = None
+
+    def now(self) -> "Surroundings":
+        """What this process can see for itself, and else what it was told."""
+        epoch = frameworks.lightning_epoch()
+        return Surroundings(
+            frameworks.torch_ranks() or self.ranks,
+            frameworks.sharding_framework() or self.sharding_framework,
+            self.lightning_epoch if epoch is None else epoch,
+        )
+
+    @property
+    def dealt_to(self) -> int:
+        """The number of ranks among which a framework deals out all that the stream gives."""
+        return self.ranks[1] if self.ranks and self.sharding_framework else 1
+
+
+class ReaderEpoch:
+    """The epoch of a stream that has not been given one above 0, which `datasets` cannot tell from none.
+
+    It is that of the stream's reader, as of the load or of the caller's later `set_epoch` on it. What a sampler of
+    the same reader does meanwhile is that sampler's own affair.
     """
-    function = getattr(step, "function", None)
-    if mask := getattr(step, "mask_column_name", None):
-        before = step.features
-        step._features = before and datasets.Features({name: each for name, each in before.items() if name != mask})
-    elif isinstance(function, functools.partial) and getattr(function.func, "__name__", "") == "_rename_columns_fn":
-        names, before = function.keywords["column_mapping"], step.ex_iterable.features
-        step._features = before and datasets.Features({names.get(name, name): each for name, each in before.items()})
+
+    def __init__(self, reader: ShardReader | None) -> None:
+        self._reader = reader
+        self.at_load = 0 if reader is None else reader.epoch
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ReaderEpoch":
+        return self
+
+    def get(self) -> int:
+        return self._reader.epoch if self._reader is not None and self._reader._has_own_epoch else self.at_load
 
 
 class Examples(ExamplesIterable):
     """Unlike the usual one, this resumes by position without reading what it skips, and prefetches across units."""
 
+    _PROGRESS_KEYS: ClassVar[tuple[str, ...]] = ("shard_idx", "shard_example_idx")
     _state_dict: Any
 
-    def __init__(self, stream: TableStream, units: Sequence[Any]) -> None:
+    def __init__(self, stream: TableStream, units: Sequence[Any], reader_epoch: ReaderEpoch) -> None:
         super().__init__(stream.rows, {"units": list(units)})
-        self._stream, self._units, self._epoch = stream, units, 0
+        self._stream = stream
+        self._units = units
+        self._reader_epoch = reader_epoch
+        self._surroundings = Surroundings(frameworks.torch_ranks())
+        self._epoch: int | None = None  # None until a dataset has begun a pass.
+        self._nodes: int | None = None  # Among how many `datasets` splits this pass.
+        self._ignores_nodes = False
+        # With dispatch_batches=False, accelerate iterates a dataset of its own, and the user holds only the original.
+        self._original_dataset: Any = None
+        self._dataset_of_accelerate: Any = None
 
-    def _with(self, units: Sequence[Any]) -> "Examples":
-        return Examples(self._stream, units)
+    def __getstate__(self) -> dict[str, Any]:
+        surroundings = self._surroundings.now()
+        if multiprocessing.context.get_spawning_popen() is None:  # Only a worker stays under this framework.
+            surroundings = surroundings._replace(sharding_framework=self._surroundings.sharding_framework)
+        return vars(self) | {"_surroundings": surroundings, "_original_dataset": None, "_dataset_of_accelerate": None}
+
+    def __copy__(self: Self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
+
+    def _with_units(self: Self, units: Sequence[Any]) -> Self:
+        twin = copy.copy(self)
+        twin._units, twin.kwargs, twin._state_dict = units, {"units": list(units)}, None
+        return twin
+
+    def shuffle_data_sources(self, generator: np.random.Generator) -> "Examples":
+        units = [self._units[position] for position in copy.deepcopy(generator).permutation(len(self._units))]
+        # With the longer units first, the shares of the nodes differ by one row at most.
+        units.sort(key=lambda unit: -len(unit) if isinstance(unit, range) else 0)
+        return self._with_units(units)
+
+    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "Examples":
+        if num_shards == self._surroundings.now().dealt_to > 1 and datasets_internals.is_splitting_by_node():
+            twin = self._with_units(self._units)  # The framework is about to split the rows among these very ranks.
+            twin._ignores_nodes = True
+            return twin
+        chosen = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
+        twin = self._with_units([self._units[position] for position in chosen if position < len(self._units)])
+        if under_accelerate.is_preparing():
+            twin._original_dataset = datasets_internals.calling_dataset()
+        return twin
+
+    def reshard_data_sources(self) -> "Examples":
+        return self._with_units(self._units)
 
     def _init_state_dict(self) -> dict[str, Any]:
-        # `datasets` keeps the epoch and the ranks to itself, but its dataset calls this just before each pass.
-        owners = (
-            frame.f_locals.get("self")
-            for frame in ranks.callers_in("datasets")
-            if "datasets." in frame.f_globals.get("__name__", "")
-        )
-        self._prepare(dataset := next((owner for owner in owners if isinstance(owner, datasets.IterableDataset)), None))
-        if _DATASETS_3 and dataset is not None:
-            _keep_decoded(dataset._ex_iterable)
-        self._state_dict = super()._init_state_dict() | {"data": self._stream.fingerprint}
+        dataset = datasets_internals.calling_dataset()
+        if dataset is not None:
+            self._begin_pass(dataset, self._surroundings.now())
+        self._state_dict = super()._init_state_dict() | {"data": self._stream.fingerprint, "draws_epoch": self._epoch}
         return self._state_dict
 
-    def _prepare(self, dataset: Any) -> None:
-        self._epoch = self._epoch if dataset is None else dataset.epoch
+    def _begin_pass(self, dataset: Any, surroundings: Surroundings) -> None:
+        """Learn the epoch and the nodes, which `datasets` keeps to itself."""
+        datasets_internals.keep_rows_decoded(dataset)
+        self._epoch = dataset.epoch or surroundings.lightning_epoch or self._reader_epoch.get()
+        self._nodes = None if self._ignores_nodes else datasets_internals.node_count(dataset)
+        if self._original_dataset is not None:
+            self._dataset_of_accelerate = dataset
+            datasets_internals.pass_on_loaded_state(self._original_dataset, dataset)
 
-    def _state(self) -> dict[str, Any]:
-        state: dict[str, Any] = self._state_dict or self._init_state_dict()
-        if state["data"] != self._stream.fingerprint:
+    def __iter__(self) -> Iterator[tuple[str, Row]]:
+        state = self._state_dict or self._init_state_dict()
+        self._check_pass(state)
+        if self._dataset_of_accelerate is not None:
+            datasets_internals.share_progress(self._original_dataset, self._dataset_of_accelerate)
+        # A state from the middle of an epoch goes on with the order and the crops of that epoch.
+        is_resumed = any(state[key] for key in self._PROGRESS_KEYS)
+        if not is_resumed:
+            state["draws_epoch"] = self._epoch
+        rows = self._rows(state, state["draws_epoch"])
+        if under_accelerate.reads_ahead():
+            for row in under_accelerate.Lag(state, self._PROGRESS_KEYS).follow(rows):
+                yield row["key"], row
+        else:
+            for progress, row in rows:
+                state.update(progress)
+                yield row["key"], row
+            self._finish(state)
+
+    def _check_pass(self, state: dict[str, Any]) -> None:
+        if self._epoch is None:
+            raise datasets_internals.changed("how a pass over a stream begins")
+        if not self._stream.accepts(state["data"]):
             raise UsageError(
                 f"The stream's state is from other data: its fingerprint is {state['data']}, and this stream's is "
                 f"{self._stream.fingerprint}. Resume with the same shards and options, or begin a new epoch."
             )
-        return state
-
-    def __iter__(self) -> Iterator[tuple[str, Row]]:
-        state = self._state()
-        for (unit, position), row in self._stream.rows(
-            self._units, (state["shard_idx"], state["shard_example_idx"]), self._epoch
-        ):
-            state.update(shard_idx=unit, shard_example_idx=position + 1)
-            yield row["key"], row
-        state.update(shard_idx=len(self._units), shard_example_idx=0)
-
-    def shuffle_data_sources(self, generator: np.random.Generator) -> "Examples":
-        units = [self._units[at] for at in deepcopy(generator).permutation(len(self._units))]
-        # With the longer units first, the shares of the nodes differ by one row at most.
-        return self._with(sorted(units, key=lambda unit: -len(unit) if isinstance(unit, range) else 0))
-
-    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "Examples":
-        chosen = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
-        return self._with([self._units[at] for at in chosen if at < len(self._units)])
-
-    def reshard_data_sources(self) -> "Examples":
-        return self._with(self._units)
-
-
-class _Finished(set[Any]):
-    """The passes that ran to their end, over all the copies that `datasets` makes of a stream."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Finished":
-        return self
-
-
-class OrderedExamples(Examples):
-    """The order of `Sampler`, with its padding and its resume. Rank r gets every `world`-th position from r on."""
-
-    def __init__(
-        self, stream: TableStream, seed: int | None, even: str | None, lanes: Sequence[int] = range(_LANES)
-    ) -> None:
-        super().__init__(stream, lanes)
-        self._seed, self._even = seed, even
-        self._torch = ranks.torch_ranks()  # Spawned workers have no process group.
-        self._world = 1
-        self._own_rank: int | None = None
-        self._lightning: int | None = None  # Its epoch, as of the start of a spawned worker.
-        self._finished = _Finished()
-
-    def _with(self, units: Sequence[Any]) -> "OrderedExamples":
-        twin = OrderedExamples(self._stream, self._seed, self._even, units)
-        twin._torch, twin._lightning, twin._finished = twin._torch or self._torch, self._lightning, self._finished
-        return twin
-
-    def __getstate__(self) -> dict[str, Any]:
-        torch = None if ranks.sharding_framework() else ranks.torch_ranks() or self._torch
-        return vars(self) | {"_torch": torch, "_lightning": self._lightning_epoch()}
-
-    def _lightning_epoch(self) -> int | None:
-        return self._lightning if (epoch := ranks.lightning_epoch()) is None else epoch
-
-    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> Examples:
-        return super().shard_data_sources(num_shards, index, contiguous=False)  # Or a short epoch would be all one's.
-
-    def shuffle_data_sources(self, generator: np.random.Generator) -> "OrderedExamples":
-        return self._with(self._units)
-
-    def _prepare(self, dataset: Any) -> None:
-        if dataset is not None:
-            self._epoch = dataset.epoch or self._lightning_epoch() or 0
-        if nodes := getattr(dataset, "_distributed", None):
-            self._world, self._own_rank = nodes.world_size, None
-        else:  # A framework that deals out the rows itself needs all of them, padded for its ranks.
-            rank, self._world = ranks.torch_ranks() or self._torch or (0, 1)
-            self._own_rank = None if ranks.sharding_framework() else rank
-
-    def _init_state_dict(self) -> dict[str, Any]:
-        state = super()._init_state_dict()
-        state.update(start=0, position=0, ranks=self._world, lanes=len(self._units), seed=str(self._seed))
-        return state
-
-    def __iter__(self) -> Iterator[tuple[str, Row]]:
-        state, world = self._state(), self._world
-        if state["seed"] != str(self._seed):
-            raise UsageError(f"The stream's state has shuffle={state['seed']}, and this stream shuffle={self._seed}.")
-        if (state["ranks"], state["lanes"]) != (world, len(self._units)):
-            if state["lanes"] not in (_LANES, _LANES / state["ranks"]):
-                raise UsageError("The state of a DataLoader's worker resumes only with as many workers and ranks.")
-            if _DATASETS_3:  # It reads some rows again and skips them, by a count that holds only for the same ranks.
-                raise UsageError("On datasets 3, a stream resumes only on as many ranks. Upgrade, or use ps.Sampler.")
-            state.update(start=state["position"], ranks=world, lanes=len(self._units))
-        # A worker that outlives its epoch never hears of Lightning's next one.
-        this_pass = (
-            multiprocessing.current_process().daemon
-            and self._lightning_epoch() is not None
-            and (os.getpid(), self._epoch)
-        )
-        if this_pass and self._seed is not None and this_pass in self._finished:
+        surroundings = self._surroundings.now()
+        if surroundings.dealt_to > 1 and self._nodes not in (None, 1):
             raise UsageError(
-                "Under Lightning, persistent workers would repeat the stream's order. Pass persistent_workers=False, "
-                "or call the stream's set_epoch in on_train_epoch_end."
+                f"{surroundings.sharding_framework} deals out the stream's rows to {surroundings.dealt_to} ranks, and "
+                f"the stream gives only the share of one of {self._nodes} nodes. Leave out split_dataset_by_node."
             )
-        start, rows = state["start"], len(self._stream.table)
-        for position, row in self._stream.tagged(self._numbers(start, state["position"]), self._epoch):
-            state["position"] = min(start + (position // world + 1) * world, rows + world)
-            yield row["key"], row
-        self._finished.add(this_pass)
 
-    def _numbers(self, start: int, resume: int) -> Iterator[tuple[int, int]]:
-        """This pass's positions, counted from `start`, each with its row."""
-        rows, world = len(self._stream.table), self._world
-        left = max(rows - start, 0)
-        length = {"pad": left + -left % world, "drop": left - left % world, None: left}[self._even]
-        lanes = np.sort(self._units)
-        if self._own_rank is not None:
-            block, size = lanes * world + self._own_rank, _LANES * world
-        elif _LANES % world:  # `datasets` then takes one of every `world` rows in a row, so lanes hold whole rounds.
-            block, size = (lanes[:, None] * world + np.arange(world)).ravel(), _LANES * world
-        else:
-            block, size = lanes, _LANES
-        for base in range((resume - start) // size * size, length, size):
-            positions = base + block[(base + block >= resume - start) & (base + block < length)]
-            numbers = (start + positions) % rows
-            if self._seed is not None:
-                numbers = shuffling.permuted(numbers, rows, shuffling.key(self._seed, self._epoch))
-            yield from zip(positions.tolist(), numbers.tolist(), strict=True)
+    def _rows(self, state: dict[str, Any], epoch: int) -> Iterator[tuple[Progress, Row]]:
+        """The rows from where the state says, each with the progress after it."""
+        rows = self._stream.rows(self._units, (state["shard_idx"], state["shard_example_idx"]), epoch)
+        return (({"shard_idx": unit, "shard_example_idx": position + 1}, row) for (unit, position), row in rows)
+
+    def _finish(self, state: dict[str, Any]) -> None:
+        state.update(shard_idx=len(self._units), shard_example_idx=0)

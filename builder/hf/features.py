@@ -1,8 +1,6 @@
 """`PoseMember`: the `datasets` feature that keeps a file as its bytes, and so every dtype, shape and bit."""
 
 import copy
-import sys
-import threading
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -14,25 +12,29 @@ from datasets.features.features import register_feature
 from ..codecs import npy, npz, registry
 from ..errors import ShardError
 from ..shards.shard import undecodable
+from .datasets_internals import is_trial_decoding
 from .write_back import Kinds
 
 _STORAGE = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})
-_trials = threading.local()
 
 
 def stored(value: Any) -> dict[str, Any] | None:
     """The storage from which `decode_example` gives this value back."""
     if value is None or _is_stored(value):
         return value
-    if type(value) is dict and all(
-        type(key) is str and isinstance(item, (np.ndarray, np.generic)) for key, item in value.items()
-    ):
+    if _is_dict_of_arrays(value):
         return {"bytes": npz.dumps({key: np.asarray(item) for key, item in value.items()}), "path": "value.npz"}
     return {"bytes": npy.dumps(npy.as_array(value)), "path": "value.npy"}
 
 
+def _is_dict_of_arrays(value: Any) -> bool:
+    if type(value) is not dict:
+        return False
+    return all(type(key) is str and isinstance(item, (np.ndarray, np.generic)) for key, item in value.items())
+
+
 def _is_stored(value: Any) -> bool:
-    return type(value) is dict and value.keys() == {"bytes", "path"} and type(value["bytes"]) is bytes
+    return type(value) is dict and len(value) == 2 and type(value.get("bytes")) is bytes and "path" in value
 
 
 @dataclass
@@ -51,7 +53,8 @@ class PoseMember:
     _type: str = field(default="PoseMember", init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self._kinds, self._has_written = Kinds(), False
+        self._kinds = Kinds()
+        self._has_written = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PoseMember":
         """`map` decodes with one copy and writes with another. The result's copy starts afresh: its values are new."""
@@ -77,45 +80,46 @@ class PoseMember:
         return list(map(stored, value)) if self.many else stored(value)
 
     def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
-        if _is_trial(value):
+        if is_trial_decoding(value):
             return None
         return list(map(self._decoded, value)) if self.many else self._decoded(value)
 
     def _decoded(self, value: Any) -> Any:
         if _is_stored(value):
+            data, path = value["bytes"], value["path"]
+            layout = npz.layout_of(data) if path.endswith(".npz") else None
             try:
-                value = registry.codec_for(value["path"].rpartition(".")[2].lower()).decode(value["bytes"])
+                if layout:
+                    value = layout.values(data)
+                    self._kinds.note_npz(value, layout)
+                    return value
+                value = registry.codec_for(path.rpartition(".")[2].lower()).decode(data)
             except ShardError as error:
-                raise undecodable(value["path"], error) from None
+                raise undecodable(path, error) from None
         self._kinds.note(value)
         return value
 
     def cast_storage(self, storage: pa.Array) -> pa.Array:
         """A TypeError tells `datasets` that the column now holds something else, for which it finds a type itself."""
-        if self.many and not pa.types.is_null(storage.type) and not pa.types.is_list(storage.type):
+        item_type = storage.type
+        if self.many and pa.types.is_list(storage.type):
+            item_type = storage.type.value_type
+        elif self.many and not pa.types.is_null(storage.type):
             raise TypeError(f"{storage.type} is no list")
-        kind = storage.type.value_type if self.many and pa.types.is_list(storage.type) else storage.type
-        if pa.types.is_null(kind) or (pa.types.is_struct(kind) and {each.name for each in kind} == {"bytes", "path"}):
+        holds_files = pa.types.is_struct(item_type) and {key.name for key in item_type} == {"bytes", "path"}
+        if holds_files or pa.types.is_null(item_type):
             return storage if storage.type == self() else pa.array(storage.to_pylist(), self())
+
+        # `map` has written decoded values back through Arrow.
         self._has_written = True
-        rebuilt = self._kinds.rebuilder(self.python_paths not in ("[]", None)).value
+        rebuilder = self._kinds.rebuilder(keeps_lists=self.python_paths not in ("[]", None))
+
+        def encoded(scalar: pa.Scalar) -> Any:
+            return stored(rebuilder.value(scalar))
+
         if self.many:
-            return pa.array(
-                [[stored(rebuilt(item)) for item in row] if row.is_valid else None for row in storage], self()
-            )
-        return pa.array([stored(rebuilt(row)) for row in storage], self())
-
-
-def _is_trial(value: Any) -> bool:
-    """Whether `datasets` only asks if a list, as `batch` makes them, needs decoding.
-
-    It decodes the first item and tests `decoded != item`, which no array can answer. Then it decodes that item again.
-    """
-    caller = sys._getframe(3)
-    if caller.f_code.co_name != "decode_nested_example" or caller.f_locals.get("first_elmt") is not value:
-        return False
-    _trials.last = None if getattr(_trials, "last", None) is value else value
-    return _trials.last is value
+            return pa.array([list(map(encoded, row)) if row.is_valid else None for row in storage], self())
+        return pa.array(list(map(encoded, storage)), self())
 
 
 with warnings.catch_warnings():

@@ -12,15 +12,13 @@ from ..codecs.registry import Decoders
 from ..errors import UsageError, abbreviate
 from ..read.reader import ShardReader
 from ..rows.columns import Columns
-from ..rows.options import OnBadFiles, Rows
+from ..rows.options import READ_OPTIONS, OnBadFiles, Rows
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
 from ..storage.source import is_hub_id, locate
 from .builder import ShardBuilder
 
 _SCRIPT = "pose_shards.py"
-_OF_PREPARING = ("num_proc", "download_mode", "verification_mode", "download_config")
-_OF_READERS = ("rows", "columns", "decode", "decoders", "views", "seed", "on_bad_files", "indexed")
 
 Config = Literal["merged", "per_shard"]
 Split: TypeAlias = str | datasets.NamedSplit | datasets.ReadInstruction
@@ -49,7 +47,11 @@ class LoadOptions(TypedDict, total=False):
     keep_in_memory: bool | None
     num_proc: int | None
     download_mode: Any
-    trust_remote_code: bool
+    verification_mode: Any
+    download_config: Any
+    features: Any
+    writer_batch_size: int | None
+    trust_remote_code: bool | None
 
 
 # fmt: off
@@ -98,39 +100,59 @@ def load_dataset(
     storage_options: dict[str, Any] | None = None,
     cache_dir: PathLike | None = None,
     keep_in_memory: bool | None = None,
+    num_proc: int | None = None,
+    download_mode: Any = None,
+    verification_mode: Any = None,
+    download_config: Any = None,
+    features: Any = None,
+    writer_batch_size: int | None = None,
+    trust_remote_code: bool | None = None,
     **options: Any,
 ) -> Any:
-    """Like `datasets.load_dataset`, for a folder, tar, Hub id, URL or reader, or "pose_shards.py" with `data_dir`.
+    """Like `datasets.load_dataset`, for shards.
 
-    `name` is "merged", or "per_shard" for a split for each tar. A reader is one split, and gives one dataset.
+    Args:
+        path: A folder, a tar, a Hub id, a URL or a reader, or "pose_shards.py" with `data_dir`. A reader is one split.
+        name: The config: "merged", or "per_shard" for a split for each tar.
+        data_dir: A folder inside `path`, or the shards for "pose_shards.py".
+        split: As in `datasets`. Only the splits that it names are fetched and prepared.
+        streaming: Read rows as they are asked for, and make no Arrow cache.
+        rows: As for `ShardReader`, like `columns`, `decode`, `decoders`, `views`, `seed`, `on_bad_files`, `cache`,
+            `revision`, `token` and `storage_options`.
+        images: "pil" for a `datasets.Image`, or "numpy".
+        arrays: "numpy", or "arrow" for standard features.
+        indexed: False reads through `iter_archive`, and checks the result against the manifest.
+        shuffle: A seed. With this or `even`, a stream has the order, the ranks and the resume of `Sampler`.
+        even: "pad" or "drop", as for `Sampler`.
+        cache_dir: As in `datasets`, like `keep_in_memory`, `num_proc`, `download_mode`, `verification_mode`,
+            `download_config`, `features` and `writer_batch_size`.
+        trust_remote_code: Has no effect, since no script is run.
+        **options: Further arguments of a `datasets` builder, such as `dataset_name`.
 
-    - `rows`, `columns`, `decode`, `decoders`, `views`, `seed`, `on_bad_files` and `cache` are those of `ShardReader`.
-    - `images` is "pil" or "numpy". `arrays` is "numpy", or "arrow" for standard features.
-    - `indexed=False` reads through `iter_archive`.
-    - `shuffle` is a seed, and `even` is "pad" or "drop". They give a stream the order, ranks and resume of `Sampler`.
-    - The rest are those of `datasets`, with `num_proc` and `download_mode`.
+    Returns:
+        A `Dataset`, or with `streaming` an `IterableDataset`. With no `split` and no reader, a dict of them by split.
+
+    Raises:
+        MissingError: The source holds no shards.
+        UsageError: An option is wrong, or does not go with a reader or with a stream.
     """
-    given = locals()
+    given = dict(locals())
     defaults = load_dataset.__kwdefaults__ or {}
-    changed = {
-        key: given[key] for key in _OF_READERS if given[key] is not defaults[key] and given[key] != defaults[key]
-    }
-    options.pop("trust_remote_code", None)  # No script is run.
-    preparing = {key: options.pop(key) for key in _OF_PREPARING if key in options}
-    options |= changed | {"images": images, "arrays": arrays, "shuffle": shuffle, "even": even}
+
+    def changed(*names: str) -> dict[str, Any]:
+        return {key: given[key] for key in names if not _is_default(given[key], defaults.get(key))}
+
+    options |= changed(*READ_OPTIONS, "indexed", "features", "writer_batch_size")
+    options |= {"images": images, "arrays": arrays, "shuffle": shuffle, "even": even}
     options["cache_dir"] = cache_dir and os.fspath(cache_dir)
     if isinstance(path, ShardReader):
-        unused = [
-            *changed,
-            *(key for key in ("data_dir", "cache", "revision", "token", "storage_options") if given[key]),
-        ]
-        if unused := unused + ["name"] * (name == "per_shard"):
-            raise UsageError(
-                f"A reader has its own {abbreviate(unused)}. Give that to ShardReader, not to load_dataset."
-            )
-        if path.transform:
-            raise UsageError("A dataset cannot know what a reader's transform returns. Leave it out, and use map().")
-        builder, split = _builder(data_dir=path, **options), split or path.row_table.sets[0].split
+        unused = list(changed(*READ_OPTIONS, "indexed"))
+        unused += [key for key in ("data_dir", "cache", "revision", "token", "storage_options") if given[key]]
+        if name == "per_shard":
+            unused.append("name")
+        _check_reader(path, unused)
+        builder = _builder(data_dir=path, **options)
+        split = split or path.row_table.sets[0].split
     else:
         # The Arrow cache is found by the set's manifests, so those are kept beside it for a run that is offline.
         beside = os.path.join(cache_dir or datasets.config.HF_DATASETS_CACHE, "pose_shards_sources")
@@ -138,15 +160,30 @@ def load_dataset(
         source = locate(_source(path, data_dir), revision, token, storage_options, as_cache(cache), memory)
         builder = _builder(config_name=name, data_dir=source, splits=_split_names(split), **options)
     if streaming:
-        if isinstance(split, (list, tuple)):
-            return [builder.as_streaming_dataset(str(each)) for each in split]
-        if "[" in str(split):
-            raise UsageError(
-                f"A stream cannot be sliced as {split}. Use its take() and skip(), or load without streaming."
-            )
-        return builder.as_streaming_dataset(split and str(split))
-    builder.download_and_prepare(**preparing)
+        return _stream(builder, split)
+    builder.download_and_prepare(**changed("num_proc", "download_mode", "verification_mode", "download_config"))
     return builder.as_dataset(split, in_memory=bool(keep_in_memory))
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return value is default or (default is not None and value == default)
+
+
+def _check_reader(reader: ShardReader, unused_options: list[str]) -> None:
+    if unused_options:
+        raise UsageError(
+            f"A reader has its own {abbreviate(unused_options)}. Give that to ShardReader, not to load_dataset."
+        )
+    if reader.transform:
+        raise UsageError("A dataset cannot know what a reader's transform returns. Leave it out, and use map().")
+
+
+def _stream(builder: ShardBuilder, split: Any) -> Any:
+    if isinstance(split, (list, tuple)):
+        return [builder.as_streaming_dataset(str(name)) for name in split]
+    if "[" in str(split):
+        raise UsageError(f"A stream cannot be sliced as {split}. Use its take() and skip(), or load without streaming.")
+    return builder.as_streaming_dataset(split and str(split))
 
 
 def _builder(**options: Any) -> ShardBuilder:
@@ -170,6 +207,12 @@ def _source(path: PathLike, data_dir: PathLike | None) -> PathLike:
 
 def _split_names(split: Any) -> tuple[str, ...] | None:
     """The splits that an expression such as "train[:10%]+validation" needs, or None for all."""
-    parts = split.values() if isinstance(split, dict) else split if isinstance(split, (list, tuple)) else [split]
-    names = {name.strip("() ") for part in parts for name in re.sub(r"\[.*?\](\(\w+\))?", "", str(part)).split("+")}
-    return None if split is None or "all" in names else tuple(sorted(names))
+    if split is None:
+        return None
+    if isinstance(split, dict):
+        split = list(split.values())
+    names = set()
+    for expression in split if isinstance(split, (list, tuple)) else [split]:
+        without_slices = re.sub(r"\[.*?\](\(\w+\))?", "", str(expression))
+        names |= {name.strip("() ") for name in without_slices.split("+")}
+    return None if "all" in names else tuple(sorted(names))

@@ -35,18 +35,21 @@ def from_file(data: bytes) -> bytes | None:
     if not isinstance(pixels, np.ndarray) or not fits(*pillow.description_of(pixels)):
         return None
     with contextlib.suppress(DecodeError), pillow.opened(data) as image:
-        if (opened := np.asarray(image)).dtype == pixels.dtype and np.array_equal(opened, pixels):
+        opened = np.asarray(image)
+        if opened.dtype == pixels.dtype and np.array_equal(opened, pixels):
             return _lossless(image.copy())  # It keeps its palette and its mode.
     return from_pixels(pixels)
 
 
 def from_pixels(pixels: Any) -> bytes | None:
-    holdable = isinstance(pixels, np.ndarray) and fits(*pillow.description_of(pixels))
-    return _lossless(PIL.Image.fromarray(pixels)) if holdable else None
+    if isinstance(pixels, np.ndarray) and fits(*pillow.description_of(pixels)):
+        return _lossless(PIL.Image.fromarray(pixels))
+    return None
 
 
 def _lossless(image: PIL.Image.Image) -> bytes:
     image.info = {key: value for key, value in image.info.items() if key == "transparency"}
     kind = "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else "TIFF"
-    image.save(file := io.BytesIO(), kind, compress_level=1)
+    file = io.BytesIO()
+    image.save(file, kind, compress_level=1)
     return file.getvalue()

@@ -6,16 +6,14 @@ suggests that a sample's members are far apart, `Scattered` tells the caller to 
 
 import contextlib
 import hashlib
-import io
 import itertools
 import posixpath
-import queue
 import re
 import tarfile
-import threading
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from lzma import LZMAError
+from typing import IO
 
 from ..errors import DamagedError, LimitError, NamingError, TransferError, warn
 from ..format import tar
@@ -27,11 +25,10 @@ from ..shards.indexing import Indexed, Listing
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import Shard
 from ..storage.file import as_stream
+from . import transfer
 from .archive import IterArchive
 
 _PIECE_BYTES = 3 << 20
-_CHUNK = 1 << 18
-_CHUNKS_AHEAD = 24
 
 
 class Scattered(Exception):
@@ -47,11 +44,13 @@ class Piece(Shard):
         for name, offset, size, _, data in members:
             listing.add(name, offset, size, data if deep else None, layouts.extension(name))
         try:
-            listing.link(targets := tar.link_targets(members))
+            targets = tar.link_targets(members)
+            listing.link(targets)
             self.found: Indexed = listing.finish("")
         except NamingError:
             raise Scattered from None  # Only the whole tar can tell.
-        self._data, self._index = [members[at].data or b"" for at in targets], self.found.index
+        self._data = [members[target].data or b"" for target in targets]
+        self._index = self.found.index
 
     @property
     def schema(self) -> Schema:
@@ -68,67 +67,22 @@ class Piece(Shard):
         return self._data[member]
 
 
-class Transfer:
-    """A tar's bytes, fetched a little ahead on a thread. When all have arrived, the transfer `then` starts."""
-
-    def __init__(self, shard: Shard, head: list[bytes], then: "Transfer | None") -> None:
-        self._shard, self._head, self._then = shard, head, then
-        self._queue: queue.Queue[bytes | BaseException | None] = queue.Queue(_CHUNKS_AHEAD)
-        self._started, self._stopped, self._read = threading.Lock(), False, threading.Event()
-
-    def _start(self) -> None:
-        if self._started.acquire(blocking=False):
-            threading.Thread(target=self._run, name="pose-shards transfer", daemon=True).start()
-
-    def _run(self) -> None:
-        try:
-            for chunk in _chunks(self._shard, sum(map(len, self._head))):
-                if self._stopped:
-                    return
-                self._queue.put(chunk)
-            self._queue.put(None)
-        except BaseException as error:
-            self._queue.put(error)
-        self._read.wait()
-        if self._then and not self._stopped:
-            self._then._start()
-
-    def __iter__(self) -> Iterator[bytes]:
-        self._start()
-        self._read.set()
-        yield from self._head
-        while (chunk := self._queue.get()) is not None:
-            if isinstance(chunk, BaseException):
-                raise chunk
-            yield chunk
-
-    def stop(self) -> None:
-        self._stopped = True
-        self._read.set()
-        while not self._queue.empty():
-            self._queue.get_nowait()
-
-
-def _chunks(shard: Shard, start: int) -> Iterator[bytes]:
-    file = shard.raw()
-    for chunk in file.chunks(start, file.size):
-        yield from (chunk[at : at + _CHUNK] for at in range(0, len(chunk), _CHUNK))
-
-
 def first_piece(shard: ScannedShard, iter_archive: IterArchive, by_pose: bool) -> tuple[Piece, list[bytes]]:
     """For the features of a stream. Also gives the bytes that it took, so that they need not come twice."""
     head: list[bytes] = []
 
-    def kept() -> Iterator[bytes]:
-        for chunk in _chunks(shard, 0):
+    def kept_chunks() -> Iterator[bytes]:
+        for chunk in transfer.chunks_of(shard, 0):
             head.append(chunk)
             yield chunk
 
-    piece = next(pieces(shard, kept(), iter_archive, None, quiet=True))
-    if sum(map(len, head)) < shard.raw().size and not tar.is_compressed(b"".join(head[:1])[: tar.BLOCK]):
-        seen, last = piece.index.names(), _last_names(shard)
-        kinds = {_kind(name, by_pose) for name in seen}
-        if any(_kind(name, by_pose) not in kinds for name in last) or {*map(_sample, last)} & {*map(_sample, seen)}:
+    piece = next(pieces(shard, kept_chunks(), iter_archive, columns=(), for_features=True))
+    has_more = sum(map(len, head)) < shard.raw().size
+    if has_more and not tar.is_compressed(b"".join(head[:1])[: tar.BLOCK]):
+        first_names, last_names = piece.index.names(), _last_names(shard)
+        kinds = {_kind(name, by_pose) for name in first_names}
+        samples = set(map(_sample, first_names))
+        if any(_kind(name, by_pose) not in kinds or _sample(name) in samples for name in last_names):
             raise Scattered
     return piece, head
 
@@ -137,92 +91,125 @@ def pieces(
     shard: ScannedShard,
     chunks: Iterable[bytes],
     iter_archive: IterArchive,
-    columns: Collection[str] | None,
-    quiet: bool = False,
+    columns: Collection[str],
+    for_features: bool = False,
 ) -> Iterator[Piece]:
-    """Until the tar has ended, each row of a piece must have all of the piece's columns and all `columns`."""
-    digest = hashlib.sha256()
-    held: list[list[tar.Member]] = [[]]
+    """Until the tar has ended, each row of a piece must have all of the piece's columns and all `columns`.
+
+    A piece `for_features` has a full schema, and gives no warning, since the stream will come to it again.
+    """
+    say = _ignore if for_features else warn
+    members = _Members(shard, chunks, iter_archive)
+    ready: list[tar.Member] = []  # A whole piece, which waits until the next one is whole too.
+    growing: list[tar.Member] = []
+    growing_bytes = rows = 0
     samples: set[str] = set()
-    current, size, rows, in_order = "", 0, 0, True
-    if shard.record and shard.record.sha256:
-        chunks = (digest.update(chunk) or chunk for chunk in chunks)  # type: ignore[func-returns-value]
-    walk, members = _members(shard, iter(chunks), iter_archive)
+    sample, in_order = "", True
     for member in members:
-        if not layouts.is_junk(member.name) and (sample := _sample(member.name)) != current:
-            in_order, current = in_order and sample not in samples, sample
+        if not layouts.is_junk(member.name) and _sample(member.name) != sample:
+            sample = _sample(member.name)
+            in_order = in_order and sample not in samples
             samples.add(sample)
-            if size >= _PIECE_BYTES:
-                if len(held) == 2:
-                    piece = Piece(shard, held.pop(0), quiet)
-                    index = piece.index
-                    if (
-                        not in_order
-                        or not len(index.cells)
-                        or -1 in index.cells
-                        or {*(columns or ())} - {*index.columns}
-                    ):
+            if growing_bytes >= _PIECE_BYTES:
+                if ready:
+                    piece = Piece(shard, ready, deep=for_features)
+                    if not in_order or not _is_complete(piece.index, columns):
                         raise Scattered
-                    shard.judge(piece.found, (lambda _: None) if quiet else warn, False)
-                    rows += len(index.pose_of)
+                    shard.judge(piece.found, say, False)
+                    rows += len(piece.index.pose_of)
                     yield piece
-                held.append([])
-                size = 0
-        held[-1].append(member)
-        size += member.size + 2 * tar.BLOCK
-    shard.check_sha256(digest.hexdigest())
-    piece = Piece(shard, [member for each in held for member in each], quiet)
+                ready, growing, growing_bytes = growing, [], 0
+        growing.append(member)
+        growing_bytes += member.size + 2 * tar.BLOCK
+
+    shard.check_sha256(members.sha256.hexdigest())
+    piece = Piece(shard, ready + growing, deep=for_features)
     if (rows and not in_order) or not len(piece.index.pose_of):
         raise Scattered
-    piece.found.ended = walk.ended
+    piece.found.ended = members.walk.ended
     shard.check_rows(rows + len(piece.index.pose_of))
-    shard.judge(piece.found, (lambda _: None) if quiet else warn, False)
+    shard.judge(piece.found, say, False)
     yield piece
 
 
-def _members(shard: Shard, chunks: Iterator[bytes], iter_archive: IterArchive) -> tuple[tar.Walk, Iterator[tar.Member]]:
-    def plain() -> Iterator[bytes]:
-        start = stored.read(tar.BLOCK)
-        file = tar.decompressed(as_stream(itertools.chain([start], iter(lambda: stored.read(_CHUNK), b""))), start)
-        try:
-            yield from iter(lambda: file.read(_CHUNK), b"")
-        except (EOFError, zlib.error, LZMAError, OSError) as error:
-            raise DamagedError(f"it cannot be decompressed ({error})") from None
+def _ignore(message: str) -> None:
+    pass
 
-    def checked() -> Iterator[tar.Member]:
-        files: Iterator[tuple[str, io.IOBase]] = iter(iter_archive(as_stream(theirs)))  # type: ignore[arg-type]
+
+def _is_complete(index: Index, columns: Collection[str]) -> bool:
+    """Whether there are rows, and each has a file in every column."""
+    return len(index.cells) > 0 and -1 not in index.cells and set(columns) <= set(index.columns)
+
+
+class _Members:
+    """The members of a tar as it arrives, with their bytes. They pass through `iter_archive`, as in `Archive`."""
+
+    def __init__(self, shard: Shard, chunks: Iterable[bytes], iter_archive: IterArchive) -> None:
+        self.sha256 = hashlib.sha256()  # Of the tar as it is stored, if anything records one to compare it with.
+        self._shard = shard
+        for_walk, for_iter_archive = itertools.tee(_decompressed(as_stream(self._hashed(chunks))))
+        self.walk = tar.Walk(as_stream(for_walk), read_data=True)
+        self._files = iter(iter_archive(as_stream(for_iter_archive)))
+
+    def _hashed(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        record = self._shard.record
+        for chunk in chunks:
+            if record and record.sha256:
+                self.sha256.update(chunk)
+            yield chunk
+
+    def __iter__(self) -> Iterator[tar.Member]:
+        label = self._shard.label
         try:
-            for member in walk:
-                if member.link is None and not posixpath.basename(member.name).startswith((".", "__")):
-                    with contextlib.suppress(tarfile.TarError):  # The walk names the fault.
-                        name, file = next(files, ("", None))
-                        member = member._replace(data=file.read()) if file and name == member.name else member
-                yield member
+            yield from map(self._from_iter_archive, self.walk)
         except DamagedError as error:
-            raise error if str(error).startswith(shard.label) else shard.damaged(str(error)) from None
+            if str(error).startswith(label):
+                raise
+            raise self._shard.damaged(str(error)) from None
         except (NamingError, LimitError) as error:
-            raise type(error)(f"{shard.label}: {str(error).rstrip('.')}.") from None
+            raise type(error)(f"{label}: {str(error).rstrip('.')}.") from None
 
-    stored = as_stream(chunks)
-    ours, theirs = itertools.tee(plain())
-    walk = tar.Walk(as_stream(ours), True)
-    return walk, checked()
+    def _from_iter_archive(self, member: tar.Member) -> tar.Member:
+        is_skipped = member.link is not None or posixpath.basename(member.name).startswith((".", "__"))
+        if not is_skipped:
+            with contextlib.suppress(StopIteration, tarfile.TarError):  # The walk names any fault.
+                name, file = next(self._files)
+                if name == member.name:
+                    return member._replace(data=file.read())
+        return member
+
+
+def _decompressed(stored: IO[bytes]) -> Iterator[bytes]:
+    start = stored.read(tar.BLOCK)
+    whole = as_stream(itertools.chain([start], _chunks_in(stored)))
+    try:
+        yield from _chunks_in(tar.decompressed(whole, start))
+    except (EOFError, zlib.error, LZMAError, OSError) as error:
+        raise DamagedError(f"it cannot be decompressed ({error})") from None
+
+
+def _chunks_in(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(transfer.CHUNK_BYTES), b"")
 
 
 def _sample(name: str) -> str:
     """The folder of a member's pose, or the key of its flat sample."""
     path = posixpath.normpath(name).lstrip("/")
-    if (inner := in_pose(path)) != path:
+    inner = in_pose(path)
+    if inner != path:
         return path[: -len(inner)]
     folder, base = posixpath.split(path)
     return f"{folder}/{base.partition('.')[0]}"
 
 
 def _kind(name: str, by_view: bool) -> str:
+    """What is the same in the names of like files of all samples: the column, or with `by_view` also the view."""
     inner = in_pose(name)
     if inner == name:
         return posixpath.basename(name).partition(".")[2]
-    return inner if by_view else inner.partition("/")[0] if "/" in inner else inner.partition(".")[2]
+    if by_view:
+        return inner
+    return inner.partition("/")[0] if "/" in inner else inner.partition(".")[2]
 
 
 def _last_names(shard: Shard) -> list[str]:
@@ -234,6 +221,7 @@ def _last_names(shard: Shard) -> list[str]:
             names = tar.names_in(file.read(start, file.size - start))
         except TransferError:
             return []  # The server ignores Range. If it is down, the stream itself says so.
-        if names := [name for name in names if re.search(r"\d", name) and not layouts.is_junk(name)]:
-            return names
+        numbered = [name for name in names if re.search(r"\d", name) and not layouts.is_junk(name)]
+        if numbered:
+            return numbered
     return []

@@ -3,13 +3,15 @@
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import NamingError, abbreviate
 from ..read import fetching
-from ..rows.row_table import Location, Row, RowTable
+from ..rows.locations import Fetch, Location, Row
+from ..rows.row_table import RowTable
 from ..rows.skipping import Skipper
 from ..rows.stored_rows import StoredRows
 from ..shards.scanned_shard import ScannedShard
@@ -17,8 +19,10 @@ from ..shards.shard import DATA_FAULTS, Shard
 from . import remote_archive
 from .archive import Archive, IterArchive
 from .encoded_rows import RowEncoder
-from .remote_archive import Scattered, Transfer
+from .remote_archive import Scattered
+from .transfer import Transfer
 
+T = TypeVar("T")
 Position = tuple[int, int]  # A unit's place among the units of a pass, and a row's place in that unit.
 # `datasets` splits a stream evenly only if the worker count divides the number of units. 192 suits most counts.
 _UNITS = 192
@@ -39,26 +43,40 @@ class TableStream:
     def fingerprint(self) -> str:
         return self.table.fingerprint
 
+    def accepts(self, fingerprint: str) -> bool:
+        """Whether a state with this fingerprint is of these rows. Earlier releases saved the one without choices."""
+        return fingerprint in (self.table.fingerprint, self.table.order_fingerprint)
+
     @property
     def shards(self) -> Sequence[Shard]:
-        return [shard for each in self.table.sets for shard in each.opened.shards]
+        return [shard for stored in self.table.sets for shard in stored.opened.shards]
 
     def units(self) -> list[Any]:
-        count = max(min(len(self.table), _UNITS * -(-len(self.shards) // _UNITS)), 1)
-        length, longer = divmod(len(self.table), count)
-        return [range(*pair) for pair in itertools.pairwise(n * length + min(n, longer) for n in range(count + 1))]
+        """At least as many as there are shards, and of one length to within a row."""
+        wanted = _UNITS * math.ceil(len(self.shards) / _UNITS)
+        count = max(min(len(self.table), wanted), 1)
+        length, longer_units = divmod(len(self.table), count)
+        starts = [unit * length + min(unit, longer_units) for unit in range(count + 1)]
+        return [range(start, end) for start, end in itertools.pairwise(starts)]
 
-    def rows(self, units: Sequence[Any], start: Position = (0, 0), epoch: int = 0) -> Iterator[tuple[Position, Row]]:
+    def rows(self, units: Sequence[Any], start: Position, epoch: int) -> Iterator[tuple[Position, Row]]:
         """Each row from `start` on, after its position."""
-        first, skip = start
-        places = ((at, n) for at in range(first, len(units)) for n in range(skip if at == first else 0, len(units[at])))
-        return self.tagged((((at, n), units[at][n]) for at, n in places), epoch)
+        first_unit, done = start
 
-    def tagged(self, numbers: Iterator[tuple[Any, int]], epoch: int) -> Iterator[tuple[Any, Row]]:
-        skipper, (tags, ahead) = Skipper(self.on_bad_files), itertools.tee(numbers)
+        def of_unit(unit: int) -> Iterator[tuple[Position, int]]:
+            skipped = done if unit == first_unit else 0
+            positions = zip(itertools.repeat(unit), itertools.count(skipped))
+            return zip(positions, units[unit][skipped:], strict=False)
+
+        return self.tagged(itertools.chain.from_iterable(map(of_unit, range(first_unit, len(units)))), epoch)
+
+    def tagged(self, numbers: Iterable[tuple[T, int]], epoch: int) -> Iterator[tuple[T, Row]]:
+        """The rows with these numbers, each after the tag that its number came with."""
+        skipper = Skipper(self.on_bad_files)
+        tags, ahead = itertools.tee(numbers)
         fetched = fetching.in_order(self.table, (number for _, number in ahead), epoch)
-        pairs = zip(fetched, tags, strict=True)
-        yield from skipper.good(((tag, *found[1:]) for found, (tag, _) in pairs), self.encoder.encode)
+        retagged = ((tag, location, fetch) for (_, location, fetch), (tag, _) in zip(fetched, tags, strict=True))
+        yield from skipper.good(retagged, self.encoder.encode)
         skipper.report()
 
 
@@ -77,12 +95,14 @@ class TarStream(TableStream):
 
     @property
     def fingerprint(self) -> str:
-        options = self.table.options
-        marks = [
-            shard.index.names() if shard.store.local and shard.has_index and not shard.record else shard.version
-            for shard in self.tars
-        ]
-        return hashlib.sha256(repr((marks, options.rows, options.chosen_views)).encode()).hexdigest()[:16]
+        marks: list[object] = []
+        for shard in self.tars:
+            goes_by_names = shard.store.local and shard.has_index and not shard.record
+            marks.append(shard.index.names() if goes_by_names else shard.version)
+        return hashlib.sha256(repr((marks, self.table.options.rows, self.table.views)).encode()).hexdigest()[:16]
+
+    def accepts(self, fingerprint: str) -> bool:
+        return fingerprint == self.fingerprint
 
     @property
     def shards(self) -> Sequence[Shard]:
@@ -91,66 +111,86 @@ class TarStream(TableStream):
     def units(self) -> list[Any]:
         return list(range(len(self.tars)))
 
-    def rows(self, units: Sequence[Any], start: Position = (0, 0), epoch: int = 0) -> Iterator[tuple[Position, Row]]:
-        skipper, transfers = Skipper(self.on_bad_files), dict[int, Transfer]()
-        for at in reversed(range(start[0], len(units))):
-            shard = self.tars[units[at]]
-            if isinstance(shard, ScannedShard) and not (shard.store.local or shard.copies or shard.scanned):
-                transfers[at] = Transfer(shard, self.heads.get(units[at], []), transfers.get(at + 1))
+    def rows(self, units: Sequence[Any], start: Position, epoch: int) -> Iterator[tuple[Position, Row]]:
+        first_unit, done = start
+        skipper = Skipper(self.on_bad_files)
+        transfers = self._transfers(units, first_unit)
         try:
-            for at in range(start[0], len(units)):
-                shard, given = self.tars[units[at]], 0
-                skip = start[1] if at == start[0] else 0
+            for unit in range(first_unit, len(units)):
+                shard = self.tars[units[unit]]
+                given = 0
                 try:
-                    for given, location, fetch in self._located(shard, transfers.get(at), skip, epoch):
-                        yield from skipper.good([((at, given - 1), location, fetch)], self.encoder.encode)
+                    for position, location, fetch in self._located(shard, transfers.get(unit), epoch, done):
+                        given = position + 1
+                        yield from skipper.good([((unit, position), location, fetch)], self.encoder.encode)
                 except DATA_FAULTS as error:
                     skipper.skip_shard(error, shard, self.table.by_pose, given)
+                done = 0
                 shard.release()
-                if transfer := transfers.pop(at, None):
-                    transfer.stop()
+                if unit in transfers:
+                    transfers.pop(unit).stop()
         finally:
             for transfer in transfers.values():
                 transfer.stop()
         skipper.report()
 
+    def _transfers(self, units: Sequence[int], first_unit: int) -> dict[int, Transfer]:
+        """One for each remote tar that is not copied. Each starts the next when it ends."""
+        transfers: dict[int, Transfer] = {}
+        for unit in reversed(range(first_unit, len(units))):
+            shard = self.tars[units[unit]]
+            if isinstance(shard, ScannedShard) and not (shard.store.local or shard.copies or shard.scanned):
+                transfers[unit] = Transfer(shard, self.heads.get(units[unit], []), transfers.get(unit + 1))
+        return transfers
+
     def _located(
-        self, shard: Shard, transfer: Transfer | None, skip: int, epoch: int
-    ) -> Iterator[tuple[int, Location, Any]]:
-        """The rows of one tar after the first `skip`, each after the count of rows so far."""
-        given: dict[str, int] = {}  # How many members each row had.
+        self, shard: Shard, transfer: Transfer | None, epoch: int, done: int
+    ) -> Iterator[tuple[int, Location, Fetch]]:
+        """The rows of one tar but the first `done`, each after its position in the tar."""
+        streamed: dict[str, int] = {}  # For each row that the transfer has brought, the number of its members.
         if transfer and isinstance(shard, ScannedShard):
             with contextlib.suppress(Scattered):
                 for piece in remote_archive.pieces(shard, transfer, self.iter_archive, self.table.opened.schema):
                     for location in self._locations(piece, epoch):
-                        given[location.row["key"]] = len(list(location.members()))
-                        if len(given) > skip:
-                            yield len(given), location, type(piece).read
+                        streamed[location.row["key"]] = len(list(location.members()))
+                        if len(streamed) > done:
+                            yield len(streamed) - 1, location, _from_piece
                 return
             transfer.stop()
+
+        # The tar is on this machine, or is copied here now.
         rest = []
         for location in self._locations(shard, epoch):
-            if (members := given.get(location.row["key"])) is None:
+            key = location.row["key"]
+            if key not in streamed:
                 rest.append(location)
-            elif members != len(list(location.members())):
+            elif streamed[key] != len(list(location.members())):
                 raise NamingError(
-                    f"{shard.label} is not in sample order: files of {location.row['key']} come long after its others. "
+                    f"{shard.label} is not in sample order: files of {key} come long after its others. "
                     "Stream it with cache=True, which copies the tar first, or index it with `pose-shards index`."
                 )
-        rest = rest[(passed := max(skip - len(given), 0)) :]
+        first = max(done, len(streamed))
+        rest = rest[first - len(streamed) :]
         wanted = [member.number for location in rest for member in location.members()]
-        fetch = Archive(shard, wanted, self.iter_archive).fetch
-        yield from ((count, location, fetch) for count, location in enumerate(rest, len(given) + passed + 1))
+        archive = Archive(shard, wanted, self.iter_archive)
+        for position, location in enumerate(rest, first):
+            yield position, location, archive.fetch
 
     def _locations(self, shard: Shard, epoch: int) -> Iterator[Location]:
-        like, index = self.table, shard.index
-        if index.flat != like.opened.flat:
+        opened, index = self.table.opened, shard.index
+        if index.flat != opened.flat:
             raise NamingError(f"Some tars hold poses and some do not, such as {shard.label}. Keep them apart.")
-        if self.fixed_columns and (new := sorted(set(index.columns) - set(like.opened.schema))):
+        new_columns = sorted(set(index.columns) - set(opened.schema))
+        if self.fixed_columns and new_columns:
             raise NamingError(
-                f"{shard.label} has the column {abbreviate(new)}, which the start of the first tar lacks, and a "
-                "stream's features are fixed by then. Load without streaming, choose columns=, or give the tars a "
+                f"{shard.label} has the column {abbreviate(new_columns)}, which the start of the first tar lacks, and "
+                "a stream's features are fixed by then. Load without streaming, choose columns=, or give the tars a "
                 "manifest with `pose-shards index`."
             )
-        table = StoredRows(like.source, like.split, like.options, like.opened._replace(shards=[shard])).with_views()
+        table = self.table.with_shards([shard]).with_views()
         return (table.locate(number, epoch) for number in range(len(table)))
+
+
+def _from_piece(piece: Shard, member: int) -> bytes:
+    """`fetching.directly` would pass over the `read` of a piece."""
+    return piece.read(member)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..errors import MissingError, NamingError, abbreviate
+from ..errors import MissingError, NamingError, ShardError, abbreviate, unreadable
 from ..format import shards_csv
 from . import layouts, suggestions
 from .matching import natural
@@ -45,12 +45,15 @@ class Findings:
         return self._shared.setdefault(ordered, ordered)
 
     def walk(self, folder: str, inside: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
-        """The files under a folder, through links, without junk."""
+        """The files under a folder, through links, without junk.
+
+        `inside` goes before each name, and `above` has the targets of the links that led here.
+        """
         try:
             with os.scandir(folder) as listing:
                 entries = list(listing)
         except OSError as error:
-            raise MissingError(f"{folder} cannot be listed: {error.strerror}.") from None
+            raise unreadable(f"{folder} cannot be listed: {error.strerror}.", error) from None
         for entry in entries:
             yield from self.files_at(entry, inside, above)
 
@@ -63,20 +66,22 @@ class Findings:
         elif entry.is_file():
             yield inside + name
         elif not entry.is_dir():
-            what = (
-                "a link that leads nowhere" if entry.is_symlink() and not os.path.exists(entry) else "no regular file"
-            )
+            is_dangling = entry.is_symlink() and not os.path.exists(entry)
+            what = "a link that leads nowhere" if is_dangling else "no regular file"
             raise MissingError(f"{entry.path} is {what}. Fix or remove it.")
         elif entry.path != self.skipped_folder:
             if entry.is_symlink():
-                if (target := os.path.realpath(entry)) in above:
+                target = os.path.realpath(entry)
+                if target in above:
                     raise NamingError(f"{entry.path} is a link to a folder that holds it. Remove the link.")
                 above += (target,)
             yield from self.walk(entry.path, f"{inside}{name}/", above)
 
     def add_folder(self, folder: str, files: Collection[str], modalities: Collection[str] | None) -> None:
-        folders = {layouts.column_of(name) for name in files if "/" in name} if modalities is not None else ()
-        kept = [name for name in files if modalities is None or layouts.column_of(name, folders) in modalities]
+        kept = list(files)
+        if modalities is not None:
+            folders = {layouts.column_of(name) for name in files if "/" in name}
+            kept = [name for name in files if layouts.column_of(name, folders) in modalities]
         self.excluded += len(files) - len(kept)
         if not files:
             raise MissingError(f"{folder} is empty, so nothing was written. Render that pose again, or remove it.")
@@ -91,51 +96,65 @@ class Findings:
 
 def find_in_folders(source: str, modalities: Collection[str] | None, findings: Findings) -> None:
     """Each folder in `source` is a pose. Beside folders pose_N, another is one if it has a modality of theirs."""
-    folders: dict[str, tuple[str, ...]] = {}
-    with os.scandir(source) as listing:
-        for entry in sorted(listing, key=lambda entry: natural(entry.name)):
-            found = list(findings.files_at(entry, ""))
-            if not entry.is_dir():
-                findings.left_out += found
-            elif not layouts.is_junk(entry.name) and entry.path != findings.skipped_folder:
-                folders[entry.name] = findings.shared(name[len(entry.name) + 1 :] for name in found)
+    folders = _list_folders(source, findings)
+    subfolders = {files: {file.partition("/")[0] for file in files if "/" in file} for files in set(folders.values())}
     numbered = {name for name in folders if layouts.POSE_FOLDER.fullmatch(name)}
-    inner = {files: {name.partition("/")[0] for name in files if "/" in name} for files in set(folders.values())}
-    usual = set().union(*(inner[folders[name]] for name in numbered))
-    if not numbered and not any(inner.values()) and not (findings.updating and inner):
-        first = next((name for name in folders if folders[name]), None)
-        if first is None:
-            held = (
-                f"It holds {abbreviate(sorted([*findings.left_out, *(name + '/' for name in folders)])) or 'nothing'}."
-            )
-            raise MissingError(f"{source} holds no poses. {held} {EXPECTED} {_flat_hint(findings.left_out)}")
-        raise no_modalities(os.path.join(source, first), {name: files for name, files in folders.items() if files})
+    if not numbered and not any(subfolders.values()) and not (findings.updating and folders):
+        raise _no_poses(source, folders, findings.left_out)
+    usual_modalities = set().union(*(subfolders[folders[name]] for name in numbered))
     prefix = constant_prefix(folders)
+
+    def is_pose(name: str, files: tuple[str, ...]) -> bool:
+        inner_poses = sorted(filter(layouts.POSE_FOLDER.fullmatch, subfolders[files]))
+        if inner_poses and not numbered:
+            raise NamingError(f"{source} holds no poses itself: {inner_poses[0]} is in {name}/. Pack {source}/{name}.")
+        if inner_poses:
+            return False
+        if name in numbered:
+            return True
+        if any(file.endswith(shards_csv.NAME) for file in files):  # An earlier pack wrote shards here.
+            return False
+        if numbered:
+            return bool(subfolders[files] & usual_modalities)
+        # A folder that is empty, or is numbered like the others, is a pose with a fault, which `add_folder` names.
+        return findings.updating or bool(subfolders[files]) or not files or number_after(prefix, name) is not None
+
     for name, files in folders.items():
-        if deeper := sorted(filter(layouts.POSE_FOLDER.fullmatch, inner[files])):
-            if not numbered:
-                raise NamingError(f"{source} holds no poses itself: {deeper[0]} is in {name}/. Pack {source}/{name}.")
-            findings.left_out += [f"{name}/{file}" for file in files]
-        elif name not in numbered and any(file.endswith(shards_csv.NAME) for file in files):
-            findings.left_out += [f"{name}/{file}" for file in files]  # Shards that an earlier pack wrote here.
-        elif name in numbered or (
-            inner[files] & usual
-            if numbered
-            else findings.updating or inner[files] or not files or number_after(prefix, name) is not None
-        ):
+        if is_pose(name, files):
             findings.add_folder(os.path.join(source, name), files, modalities)
         else:
             findings.left_out += [f"{name}/{file}" for file in files]
 
 
+def _list_folders(source: str, findings: Findings) -> dict[str, tuple[str, ...]]:
+    """The files in each folder of `source`. Those that lie directly in it are left out."""
+    folders = {}
+    with os.scandir(source) as listing:
+        for entry in sorted(listing, key=lambda entry: natural(entry.name)):
+            files = list(findings.files_at(entry, ""))
+            if not entry.is_dir():
+                findings.left_out += files
+            elif not layouts.is_junk(entry.name) and entry.path != findings.skipped_folder:
+                folders[entry.name] = findings.shared(file[len(entry.name) + 1 :] for file in files)
+    return folders
+
+
+def _no_poses(source: str, folders: Mapping[str, tuple[str, ...]], loose_files: list[str]) -> ShardError:
+    filled = {name: files for name, files in folders.items() if files}
+    if filled:
+        return no_modalities(os.path.join(source, next(iter(filled))), filled)
+    held = abbreviate(sorted([*loose_files, *(name + "/" for name in folders)])) or "nothing"
+    return MissingError(f"{source} holds no poses. It holds {held}. {EXPECTED} {_flat_hint(loose_files)}")
+
+
 def number_after(prefix: str | None, title: str) -> int | None:
-    found = _NUMBERED.fullmatch(title)
-    return int(found[2]) if found and found[1] == prefix else None
+    match = _NUMBERED.fullmatch(title)
+    return int(match[2]) if match and match[1] == prefix else None
 
 
 def constant_prefix(titles: Collection[str]) -> str | None:
     """The one prefix that most of these names have before a number, if no other is in use."""
-    prefixes = Counter(found[1] for title in titles if (found := _NUMBERED.fullmatch(title)))
+    prefixes = Counter(match[1] for match in map(_NUMBERED.fullmatch, titles) if match)
     if len(prefixes) != 1 or 2 * prefixes.total() <= len(titles):
         return None
     prefix = next(iter(prefixes))
@@ -150,10 +169,10 @@ def has_digits(prefix: str) -> bool:
 def no_modalities(folder: str, poses: Mapping[str, Collection[str]]) -> NamingError:
     """`poses` has the files of this folder and of those beside it."""
     files, pattern = poses[os.path.basename(folder)], suggestions.suggest(poses.items())
+    how = f", such as {suggestions.as_options(pattern)}" if pattern else " with a --pattern for each modality."
     return NamingError(
         f"{folder} has no folders for modalities: it holds {abbreviate(sorted(files, key=natural))}. {EXPECTED} "
-        "If this folder is one pose, say how its files are named"
-        + (f", such as {suggestions.as_options(pattern)}" if pattern else " with a --pattern for each modality.")
+        f"If this folder is one pose, say how its files are named{how}"
     )
 
 

@@ -17,11 +17,11 @@ _MODALITY_WORDS = {"albedo", "color", "depth", "label", "labels", "mask", "norma
 
 @dataclass
 class Survey:
-    gaps: Counter[str] = field(default_factory=Counter)  # For each column, the views that lack it,
-    first_gaps: dict[str, str] = field(default_factory=dict)  # and the first of them.
+    gaps: Counter[str] = field(default_factory=Counter)  # For each column, how many views lack it.
+    first_gaps: dict[str, str] = field(default_factory=dict)  # For each column, the first view that lacks it.
     orphans: list[str] = field(default_factory=list)  # Files of views that have no other file.
     views: int = 0
-    doubt: str | None = None  # That some views look like modalities.
+    doubt: str | None = None  # A warning that some views look like modalities.
 
     def gaps_text(self) -> list[str]:
         return [
@@ -38,38 +38,54 @@ def survey(
     `schema` and `stored` describe the poses that the destination has, so that an append is refused where one pack of
     all poses would be. `stored` is only read when a column that was shared gets a file for each view.
     """
-    alike: dict[int, list[Candidate]] = {}
+    by_names: dict[int, list[Candidate]] = {}  # Poses with the same file names share one tuple of them.
     for pose in poses:
-        alike.setdefault(id(pose.names), []).append(pose)
-    firsts, schema = [group[0] for group in alike.values()], schema or {}
-    matches = [(_match(group[0], layout, firsts), group) for group in alike.values()]
-    per_view = {column for match, _ in matches if len(match.views) > 1 for column in match.cells.keys() - match.shared}
+        by_names.setdefault(id(pose.names), []).append(pose)
+    firsts = [group[0] for group in by_names.values()]
+    matches = [(_match(group[0], layout, firsts), group) for group in by_names.values()]
+    per_view: set[str] = set()
+    for match, _ in matches:
+        if len(match.views) > 1:
+            per_view |= match.cells.keys() - match.shared
+    schema = schema or {}
     if any(schema[column]["shared"] for column in per_view & schema.keys()):
         for match in stored:
             _refuse_lone_numbered(match, per_view, match.names.__getitem__)
     per_view |= {column for column in schema if schema[column]["per_view"]}
-    columns, found = sorted({column for match, _ in matches for column in match.cells}), Survey()
+
+    columns = sorted({column for match, _ in matches for column in match.cells})
+    result = Survey()
     for match, group in matches:
-        first = group[0]
-        found.views += len(match.views) * len(group)
-        found.doubt = found.doubt or _doubt(first.title, match.views)
-        _refuse_lone_numbered(match, per_view, first.path)
+        _refuse_lone_numbered(match, per_view, group[0].path)
+        result.views += len(match.views) * len(group)
+        result.doubt = result.doubt or _doubt(group[0].title, match.views)
         for column in columns:
             cells = match.cells.get(column, [-1] * len(match.views))
-            if lacking := [view for view, number in zip(match.views, cells, strict=True) if number < 0]:
-                found.gaps[column] += len(lacking) * len(group)
-                found.first_gaps.setdefault(column, f"{first.title}/{lacking[0]}")
-        own = [cells for column, cells in match.cells.items() if column not in match.shared]
-        for row in zip(*own, strict=True) if len(own) > 1 else ():
-            if sum(number >= 0 for number in row) == 1:
-                found.orphans += [pose.path(max(row)) for pose in group]
-    return found
+            lacking = [view for view, number in zip(match.views, cells, strict=True) if number < 0]
+            if lacking:
+                result.gaps[column] += len(lacking) * len(group)
+                result.first_gaps.setdefault(column, f"{group[0].title}/{lacking[0]}")
+        for number in _only_files(match):
+            result.orphans += [pose.path(number) for pose in group]
+    return result
+
+
+def _only_files(match: layouts.Match) -> list[int]:
+    """The files that are alone in their view, in a pose that has several columns with a file for each view."""
+    per_view = [cells for column, cells in match.cells.items() if column not in match.shared]
+    if len(per_view) < 2:
+        return []
+    of_views = ([number for number in view if number >= 0] for view in zip(*per_view, strict=True))
+    return [files[0] for files in of_views if len(files) == 1]
 
 
 def _refuse_lone_numbered(match: layouts.Match, per_view: set[str], path_of: Callable[[int], str]) -> None:
-    for column in sorted(match.shared & per_view) if len(match.views) > 1 else ():
+    if len(match.views) < 2:
+        return
+    for column in sorted(match.shared & per_view):
         number = match.cells[column][0]
-        if re.search(r"\d", numbers.counting(os.path.splitext(match.names[number])[0].partition("/")[2])):
+        stem = os.path.splitext(match.names[number])[0].partition("/")[2]
+        if re.search(r"\d", numbers.counting(stem)):
             raise NamingError(
                 f"{path_of(number)} fits none of its pose's views ({abbreviate(match.views)}), and other poses have a "
                 f"{column} for each view, so it is not taken for a shared file. Rename it, or give a --pattern."
@@ -110,12 +126,15 @@ def matches_text(pose: Candidate, pose_id: int) -> str:
     match = layouts.match_pose(pose.names)
 
     def cell(column: str, number: int) -> str:
-        if number < 0 or pose.paths[number] is None:
-            return "-" if number < 0 else pose.title
-        return os.path.relpath(pose.path(number), pose.folder) + " (shared)" * (column in match.shared)
+        if number < 0:
+            return "-"
+        if pose.paths[number] is None:
+            return pose.title
+        path = os.path.relpath(pose.path(number), pose.folder)
+        return f"{path} (shared)" if column in match.shared else path
 
     lines = [
-        [view, *(cell(column, cells[at]) for column, cells in match.cells.items())]
-        for at, view in enumerate(match.views)
+        [view, *(cell(column, cells[position]) for column, cells in match.cells.items())]
+        for position, view in enumerate(match.views)
     ]
     return f"Matches for {pose.title}, which becomes pose {pose_id}:\n" + aligned([["view", *match.cells], *lines])

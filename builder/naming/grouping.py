@@ -24,63 +24,80 @@ class Group(NamedTuple):
     members: list[int]  # For each file of the match, its number in the tar.
 
 
+class _Folder(NamedTuple):
+    numbers: list[int]  # In the tar.
+    names: list[str]  # From the folder.
+
+
 @dataclass
 class Grouping:
     flat: bool
     groups: list[Group] = field(default_factory=list)
     strays: list[int] = field(default_factory=list)  # Members that are in no row and are not junk.
-    doubt: str | None = None  # That dots in the names have merged many samples into one row.
+    doubt: str | None = None  # A warning that dots in the names have merged many samples into one row.
 
 
 def in_pose(name: str) -> str:
     """The name of a pose's member, from the pose's folder."""
-    found = _IN_POSE.fullmatch(posixpath.normpath(name).lstrip("/"))
-    return found[3] if found else name
+    match = _IN_POSE.fullmatch(posixpath.normpath(name).lstrip("/"))
+    return match[3] if match else name
 
 
 def group_members(names: Sequence[str]) -> Grouping:
     """Make rows of a tar's members: poses if any is in a folder pose_N, and otherwise flat samples."""
-    folders: dict[str, tuple[list[int], list[str]]] = {}
-    others = []
-    folder, members = "\0", ([0], [""])
-    for number, name in enumerate(names):
-        if "/." in name or "//" in name or name.startswith((".", "/")):
-            name = posixpath.normpath(name).lstrip("/")
-        if not name.startswith(folder):
-            found = _IN_POSE.fullmatch(name)
-            if is_junk(found[1] if found else name):
-                continue
-            if not found:
-                others.append((number, name))
-                continue
-            folder = found[1] + "/"
-            members = folders.setdefault(folder, ([], []))
-        members[0].append(number)
-        members[1].append(name[len(folder) :])
-    poses: dict[int, tuple[str, Group]] = {}
+    folders, others = _by_pose_folder(names)
+    poses: dict[int, Group] = {}
+    folder_of_pose: dict[int, str] = {}
     for folder, (numbers, inside) in folders.items():
-        pose_id, files = int(folder[:-1].rpartition("_")[2]), tuple(inside)
-        if junk := _junk_among(files):
-            numbers = [number for at, number in enumerate(numbers) if at not in junk]
-            files = tuple(name for at, name in enumerate(files) if at not in junk)
+        files = tuple(inside)
+        junk = _junk_among(files)
+        if junk:
+            numbers = [number for position, number in enumerate(numbers) if position not in junk]
+            files = tuple(name for position, name in enumerate(files) if position not in junk)
         if not files:
             continue
-        if pose_id in poses:
-            raise NamingError(f"{poses[pose_id][0]} and {folder} are both pose {pose_id}. Give one another number")
+        pose_id = int(folder[:-1].rpartition("_")[2])
+        if folder_of_pose.setdefault(pose_id, folder) != folder:
+            raise NamingError(
+                f"{folder_of_pose[pose_id]} and {folder} are both pose {pose_id}. Give one another number"
+            )
         try:
-            poses[pose_id] = folder, Group(pose_id, match_pose(files), numbers)
+            poses[pose_id] = Group(pose_id, match_pose(files), numbers)
         except matching.UnmatchedError as error:
             raise NamingError(f"in {folder}, {error}. Rename the files, or pack them with a --pattern") from None
         except NamingError as error:
             raise NamingError(f"in {folder}, {error}") from None
     if not poses:
         return _flat(others)
-    return Grouping(False, [poses[pose_id][1] for pose_id in sorted(poses)], [number for number, _ in others])
+    return Grouping(False, [poses[pose_id] for pose_id in sorted(poses)], [number for number, _ in others])
+
+
+def _by_pose_folder(names: Sequence[str]) -> tuple[dict[str, _Folder], list[tuple[int, str]]]:
+    """The members in each folder pose_N, and the number and name of each other member that is no junk."""
+    folders: dict[str, _Folder] = {}
+    others = []
+    # Most members are in the same folder as the one before, and need no regular expression. No name starts with NUL.
+    prefix, folder = "\0", _Folder([], [])
+    for number, name in enumerate(names):
+        if "/." in name or "//" in name or name.startswith((".", "/")):
+            name = posixpath.normpath(name).lstrip("/")
+        if not name.startswith(prefix):
+            match = _IN_POSE.fullmatch(name)
+            if is_junk(match[1] if match else name):
+                continue
+            if not match:
+                others.append((number, name))
+                continue
+            prefix = match[1] + "/"
+            folder = folders.setdefault(prefix, _Folder([], []))
+        folder.numbers.append(number)
+        folder.names.append(name[len(prefix) :])
+    return folders, others
 
 
 @functools.lru_cache(maxsize=256)
 def _junk_among(names: tuple[str, ...]) -> frozenset[int]:
-    return frozenset(at for at, name in enumerate(names) if is_junk(name))
+    return frozenset(position for position, name in enumerate(names) if is_junk(name))
 
 
 def _flat(members: list[tuple[int, str]]) -> Grouping:
@@ -100,11 +117,10 @@ def _flat(members: list[tuple[int, str]]) -> Grouping:
         sample[column] = number, name
     for position, (key, sample) in enumerate(samples.items()):
         numbers, names = zip(*sample.values(), strict=True)
-        match = Match(
-            names, (key,), {name: (at,) for at, name in enumerate(sample)}, frozenset(), tuple(map(extension, names))
-        )
+        cells: dict[str, tuple[int, ...]] = {column: (file,) for file, column in enumerate(sample)}
+        match = Match(names, views=(key,), cells=cells, shared=frozenset(), extensions=tuple(map(extension, names)))
         grouping.groups.append(Group(position, match, list(numbers)))
-    grouping.doubt = _merged_by_dots([each.match for each in grouping.groups])
+    grouping.doubt = _merged_by_dots([group.match for group in grouping.groups])
     return grouping
 
 
@@ -115,7 +131,8 @@ def _merged_by_dots(samples: Sequence[Match]) -> str | None:
     for column in uses:
         series.setdefault(re.sub(r"\d+", "0", column), []).append(column)
     for columns in series.values():
-        if sum(uses[column] == 1 or re.search(r"[1-9]\d{3}", column) is not None for column in columns) >= 3:
+        suspect = [column for column in columns if uses[column] == 1 or re.search(r"[1-9]\d{3}", column)]
+        if len(suspect) >= 3:
             widest = max(samples, key=lambda sample: len(sample.cells))
             return (
                 f"A sample's key ends at the first dot of a file's name, so {abbreviate(widest.names, 3)} make the one "

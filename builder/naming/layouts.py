@@ -44,6 +44,14 @@ class Place(NamedTuple):
     extension: str
 
 
+class _Placed(NamedTuple):
+    """What its name says of a file. In the webdataset layout, a shared file has a copy under each view."""
+
+    column: str
+    view: str | None
+    is_shared: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Match:
     """The files of one pose, and the rows that they make. Files are numbered as in `names`."""
@@ -60,13 +68,13 @@ class Match:
 
     def places(self) -> dict[Place, int]:
         """Each distinct file's number. Of the copies of a shared file, this is the first."""
-        found: dict[Place, int] = {}
+        places: dict[Place, int] = {}
         for column, numbers in self.cells.items():
             for view, number in zip(self.views, numbers, strict=True):
                 if number >= 0:
                     place = Place(column, None if column in self.shared else view, self.extensions[number])
-                    found.setdefault(place, number)
-        return found
+                    places.setdefault(place, number)
+        return places
 
 
 @functools.lru_cache(maxsize=256)
@@ -79,7 +87,7 @@ def match_pose(names: tuple[str, ...]) -> Match:
 @functools.lru_cache(maxsize=256)
 def match_placed(names: tuple[str, ...], places: tuple[Place, ...]) -> Match:
     """For files whose places are known, as from an index. The matching rules have no say in it."""
-    return _match(names, [(column, view, view is None) for column, view, _ in places])
+    return _match(names, [_Placed(column, view, is_shared=view is None) for column, view, _ in places])
 
 
 def match_renamed(files: Mapping[Place, str]) -> tuple[Match, list[int]]:
@@ -93,32 +101,34 @@ def match_renamed(files: Mapping[Place, str]) -> tuple[Match, list[int]]:
 @functools.lru_cache(maxsize=256)
 def _renamed(places: tuple[Place, ...], names: tuple[str, ...]) -> tuple[Match, list[int]]:
     with contextlib.suppress(NamingError):
-        if (match := match_pose(names)).is_tree and match.places() == {place: at for at, place in enumerate(places)}:
+        match = match_pose(names)
+        if match.is_tree and match.places() == {place: position for position, place in enumerate(places)}:
             return match, list(range(len(names)))
     members = webdataset_names(places)
-    return match_pose(tuple(name for name, _ in members)), [at for _, at in members]
+    return match_pose(tuple(name for name, _ in members)), [position for _, position in members]
 
 
-def _match(names: tuple[str, ...], placed: Sequence[tuple[str, str | None, bool]]) -> Match:
+def _match(names: tuple[str, ...], placed: Sequence[_Placed]) -> Match:
     views = sorted({view for _, view, _ in placed if view is not None}, key=matching.natural)
-    position = {view: at for at, view in enumerate(views)}
+    position_of_view = {view: position for position, view in enumerate(views)}
     cells: dict[str, list[int]] = {}
     for number, (column, view, _) in enumerate(placed):
         if column in RESERVED or not column:
             raise NamingError(f"{names[number]} would make a column {column!r}, which rows cannot have. Rename it")
         numbers = cells.setdefault(column, [-1] * len(views))
-        for at in range(len(views)) if view is None else [position[view]]:
-            if numbers[at] >= 0:
-                raise duplicate_error(names[numbers[at]], names[number], column)
-            numbers[at] = number
-    shared = frozenset(column for column, _, is_shared in placed if is_shared)
-    if mixed := [names[number] for number, place in enumerate(placed) if place[0] in shared and not place[2]]:
+        positions = range(len(views)) if view is None else [position_of_view[view]]
+        for position in positions:
+            if numbers[position] >= 0:
+                raise duplicate_error(names[numbers[position]], names[number], column)
+            numbers[position] = number
+    shared = frozenset(file.column for file in placed if file.is_shared)
+    mixed = [name for name, file in zip(names, placed, strict=True) if file.column in shared and not file.is_shared]
+    if mixed:
         raise NamingError(f"{abbreviate(mixed)} would be in one column with a file that all views share. Rename one")
-    for column in shared:
+    for column in shared:  # A view that lacks its copy of a shared file gets another view's.
         cells[column] = [number if number >= 0 else max(cells[column]) for number in cells[column]]
-    return Match(
-        names, tuple(views), {name: tuple(cells[name]) for name in sorted(cells)}, shared, tuple(map(extension, names))
-    )
+    by_column = {column: tuple(cells[column]) for column in sorted(cells)}
+    return Match(names, tuple(views), by_column, shared, tuple(map(extension, names)))
 
 
 def duplicate_error(first: str, second: str, column: str) -> NamingError:
@@ -127,7 +137,7 @@ def duplicate_error(first: str, second: str, column: str) -> NamingError:
     return NamingError(f"{first} and {second} are both the {column} of one view. Remove or rename one")
 
 
-def _place_tree(names: Sequence[str]) -> list[tuple[str, str | None, bool]]:
+def _place_tree(names: Sequence[str]) -> list[_Placed]:
     parts = [posixpath.splitext(name)[0].partition("/") for name in names]
     stems: dict[str, dict[str, str]] = {}
     for name, (modality, slash, stem) in zip(names, parts, strict=True):
@@ -135,12 +145,15 @@ def _place_tree(names: Sequence[str]) -> list[tuple[str, str | None, bool]]:
             if stem in stems.setdefault(modality, {}):
                 raise duplicate_error(stems[modality][stem], name, modality)
             stems[modality][stem] = name
-    views = matching.match({modality: sorted(each, key=matching.natural) for modality, each in stems.items()})
-    found = [
-        (column, views[column][stem]) if slash else (column_of(name, stems), None)
-        for name, (column, slash, stem) in zip(names, parts, strict=True)
-    ]
-    return [(column, view, view is None) for column, view in found]
+    views = matching.match({modality: sorted(files, key=matching.natural) for modality, files in stems.items()})
+    placed = []
+    for name, (modality, slash, stem) in zip(names, parts, strict=True):
+        if slash:
+            view = views[modality][stem]
+            placed.append(_Placed(modality, view, is_shared=view is None))
+        else:
+            placed.append(_Placed(column_of(name, stems), None, is_shared=True))
+    return placed
 
 
 def column_of(name: str, folders: Container[str] = ()) -> str:
@@ -149,11 +162,11 @@ def column_of(name: str, folders: Container[str] = ()) -> str:
     return f"{column}_{extension(name)}" if not slash and column in folders else column
 
 
-def _place_webdataset(name: str) -> tuple[str, str | None, bool]:
+def _place_webdataset(name: str) -> _Placed:
     view, *rest = name.split(".")
     shared = len(rest) == 3 and rest[0] == "shared"
     column = rest[1] if shared else ".".join(rest[:-1]) or extension(name)
-    return unquote(column), unquote(view), shared
+    return _Placed(unquote(column), unquote(view), shared)
 
 
 def webdataset_field(column: str, extension: str, shared: bool) -> str:
@@ -164,23 +177,23 @@ def webdataset_field(column: str, extension: str, shared: bool) -> str:
     return extension if escaped == extension else f"{escaped}.{extension}"
 
 
-def _percent(found: re.Match[str]) -> str:
-    return f"%{ord(found[0]):02x}"
+def _percent(match: re.Match[str]) -> str:
+    return f"%{ord(match[0]):02x}"
 
 
 def webdataset_names(places: Sequence[Place]) -> list[tuple[str, int]]:
     """The members for files in these places, in order, each with the position of its place."""
     views = sorted({place.view for place in places if place.view is not None}, key=matching.natural)
     by_view: dict[str | None, list[int]] = {None: []}
-    for at, place in enumerate(places):
-        by_view.setdefault(place.view, []).append(at)
+    for position, place in enumerate(places):
+        by_view.setdefault(place.view, []).append(position)
     members = []
     for view in views:
         # Other readers skip a name that starts with two underscores.
-        escaped = re.sub(r"[%./]|^_(?=_)", lambda found: _percent(found).upper(), view)
-        for at in sorted(by_view[view] + by_view[None], key=lambda at: places[at].column):
-            column, own, extension = places[at]
-            members.append((f"{escaped}.{webdataset_field(column, extension, own is None)}", at))
+        escaped = re.sub(r"[%./]|^_(?=_)", lambda match: _percent(match).upper(), view)
+        for position in sorted(by_view[view] + by_view[None], key=lambda position: places[position].column):
+            column, own_view, extension = places[position]
+            members.append((f"{escaped}.{webdataset_field(column, extension, own_view is None)}", position))
     return members
 
 
@@ -190,19 +203,20 @@ def in_layout(match: Match, layout: str) -> tuple[Match, tuple[int, ...]]:
     numbers = match.places()
     places = list(numbers)
     if layout == "tree" and match.is_tree:
-        order = sorted(((match.names[at], place) for place, at in numbers.items()), key=_tree_order)
+        order = sorted(((match.names[position], place) for place, position in numbers.items()), key=_tree_order)
         names, places_in_order = zip(*order, strict=True)
         return match_placed(names, places_in_order), tuple(numbers[place] for place in places_in_order)
     if layout == "webdataset":
-        members = [(name, numbers[places[at]]) for name, at in webdataset_names(places)]
+        members = [(name, numbers[places[position]]) for name, position in webdataset_names(places)]
     else:
         members = sorted(((tree_name(place), numbers[place]) for place in places), key=_tree_order)
     names = tuple(name for name, _ in members)
-    if junk := list(filter(is_junk, names)):
+    junk = list(filter(is_junk, names))
+    if junk:
         raise NamingError(f"readers would skip {abbreviate(junk)} as files of the operating system. Choose other names")
     with contextlib.suppress(matching.UnmatchedError):
         stored = match_pose(names)
-        if {place: members[at][1] for place, at in stored.places().items()} == numbers:
+        if {place: members[position][1] for place, position in stored.places().items()} == numbers:
             return stored, tuple(number for _, number in members)
     raise NamingError(
         f"in the {layout} layout, the names {abbreviate(names)} would read back as other views. "

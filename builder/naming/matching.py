@@ -4,6 +4,7 @@ import itertools
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..errors import NamingError, abbreviate
 from . import numbers
@@ -18,9 +19,15 @@ class UnmatchedError(NamingError):
     """The names do not say which files go together, and a pattern might."""
 
 
+class _Unclear(Exception):
+    """A stem fits several views, or contradicts the only one."""
+
+
 def natural(name: str) -> tuple[list[int | str], str]:
     """The sort key that puts view_2 before view_10."""
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d{1,100})", name))], name
+    parts: list[Any] = re.split(r"(\d{1,100})", name)  # Text and numbers take turns.
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
 
 
 def _numbers(text: str) -> Key:
@@ -28,21 +35,30 @@ def _numbers(text: str) -> Key:
 
 
 def _contains(whole: Key, part: Key) -> bool:
-    return any(whole[at : at + len(part)] == part for at in range(len(whole) - len(part) + 1))
+    return any(whole[start : start + len(part)] == part for start in range(len(whole) - len(part) + 1))
 
 
-def _skeleton(text: str) -> Key:
+def _shape_of_name(text: str) -> Key:
+    """The same for names that differ only in their numbers."""
     return tuple(0 if numbers.is_number(word) else word for word in words(text))
 
 
 def affixes(stems: Sequence[str]) -> tuple[str, dict[str, str], str]:
     """The words that all stems start with, what is left of each stem, and the words that all end with."""
     split = [WORDS.findall(stem) for stem in stems]
-    shortest = min(map(len, split))
-    head = next((n for n in range(shortest) if len({each[n] for each in split}) > 1), shortest)
-    tail = next((n for n in range(shortest - head) if len({each[-1 - n] for each in split}) > 1), shortest - head)
-    cores = {stem: "".join(each[head : len(each) - tail]) for stem, each in zip(stems, split, strict=True)}
-    return "".join(split[0][:head]), cores, "".join(split[0][len(split[0]) - tail :])
+    head = _common_length(split)
+    tail = _common_length([parts[head:][::-1] for parts in split])
+    cores = {stem: "".join(parts[head : len(parts) - tail]) for stem, parts in zip(stems, split, strict=True)}
+    first = split[0]
+    return "".join(first[:head]), cores, "".join(first[len(first) - tail :])
+
+
+def _common_length(lists: Sequence[Sequence[str]]) -> int:
+    """How many words all the lists start with."""
+    for position, column in enumerate(zip(*lists, strict=False)):
+        if len(set(column)) > 1:
+            return position
+    return min(map(len, lists))
 
 
 def _ambiguous(stems: Mapping[str, Sequence[str]], modality: str, reference: str) -> UnmatchedError:
@@ -55,7 +71,7 @@ def _ambiguous(stems: Mapping[str, Sequence[str]], modality: str, reference: str
 def match(stems: Mapping[str, Sequence[str]]) -> dict[str, Views]:
     """Give each file of each modality its view. The views are named after the stems of one reference modality."""
     several = [name for name in stems if len(stems[name]) > 1]
-    reference = min(several or stems, key=lambda name: _rank(name, stems[name]))
+    reference = min(several or stems, key=lambda name: _rank_as_reference(name, stems[name]))
     matcher = _Matcher(stems, reference)
     waiting = [name for name in sorted(stems) if name != reference]
     while waiting:
@@ -81,14 +97,18 @@ def rank(modality: str) -> tuple[bool, str]:
     return modality.lower() not in _NAMES_THE_VIEWS, modality
 
 
-def _rank(modality: str, stems: Sequence[str]) -> tuple[bool, bool, int, str]:
+def _rank_as_reference(modality: str, stems: Sequence[str]) -> tuple[bool, bool, int, str]:
+    """Numbered names come first, then photographs, and then short names."""
     numbered = any(map(_numbers, stems))
     return not numbered, rank(modality)[0], min(map(len, stems)), modality
 
 
 class _Matcher:
+    """Gives one modality after another its views. A stem's core is what is left without its modality's affixes."""
+
     def __init__(self, stems: Mapping[str, Sequence[str]], reference: str) -> None:
-        self._stems, self._reference = stems, reference
+        self._stems = stems
+        self._reference = reference
         self._prefix, self._cores, self._suffix = affixes(stems[reference])
         self.by_stem: dict[str, str] = {stem: stem for stem in stems[reference]}
         self.views: dict[str, Views] = {reference: dict(self.by_stem)}
@@ -97,8 +117,10 @@ class _Matcher:
     def add(self, modality: str) -> None:
         stems = self._stems[modality]
         try:
-            views = self._by_name(stems) or (self._lone(stems[0]) if len(stems) == 1 else self._by_core(stems))
-        except LookupError:
+            views = self._by_name(stems)
+            if not views:
+                views = self._lone(stems[0]) if len(stems) == 1 else self._by_core(stems)
+        except _Unclear:
             views = {}
         if len(set(views.values())) < len(stems) or any(itertools.starmap(self._contradicts, views.items())):
             raise _ambiguous(self._stems, modality, self._reference)
@@ -114,9 +136,9 @@ class _Matcher:
         if view not in self._paired or stem in self.by_stem:
             return False
         own = stem if "/" in view else posixpath.basename(stem)
-        return numbers.contradict(own, view) or any(
-            numbers.differ_after_one_word(own, other) for other in self._paired[view]
-        )
+        if numbers.contradict(own, view):
+            return True
+        return any(numbers.differ_after_one_word(own, other) for other in self._paired[view])
 
     def _refuse_shifted(self, *pair: str) -> None:
         cores = {modality: affixes(self._stems[modality])[1].values() for modality in pair}
@@ -132,11 +154,11 @@ class _Matcher:
         if all(stem in self.by_stem for stem in stems):
             return {stem: self.by_stem[stem] for stem in stems}
         by_key = _grouped({stem: words(stem) for stem in self.by_stem}, self.by_stem)
-        found = {stem: self.by_stem.get(stem) or _only(by_key.get(words(stem))) for stem in stems}
-        skeletons = {_skeleton(stem) for stem in self.views[self._reference]}
-        if any(found.values()):
-            return {stem: view or stem for stem, view in found.items()}
-        if all(_skeleton(stem) in skeletons for stem in stems) and (len(stems) == 1 or self._same_affixes(stems)):
+        views = {stem: self.by_stem.get(stem) or _only(by_key.get(words(stem))) for stem in stems}
+        shapes = {_shape_of_name(stem) for stem in self.views[self._reference]}
+        if any(views.values()):
+            return {stem: view or stem for stem, view in views.items()}
+        if all(_shape_of_name(stem) in shapes for stem in stems) and (len(stems) == 1 or self._same_affixes(stems)):
             return {stem: stem for stem in stems}
         return None
 
@@ -151,10 +173,10 @@ class _Matcher:
 
     def _by_core(self, stems: Sequence[str]) -> Views:
         known, cores = self._known_cores(), affixes(stems)[1]
-        found = {stem: _only(known.get(words(core))) for stem, core in cores.items()}
-        if not any(found.values()) or len(set(map(words, cores.values()))) < len(stems):
-            raise LookupError
-        return {stem: view or self._prefix + cores[stem] + self._suffix for stem, view in found.items()}
+        views = {stem: _only(known.get(words(core))) for stem, core in cores.items()}
+        if not any(views.values()) or len(set(map(words, cores.values()))) < len(stems):
+            raise _Unclear
+        return {stem: view or self._prefix + cores[stem] + self._suffix for stem, view in views.items()}
 
     def _lone(self, stem: str) -> Views:
         """A modality's only file has no constant part to take off, so look for a view's name inside its own."""
@@ -163,17 +185,21 @@ class _Matcher:
             view = views.pop()
             ours = _numbers(numbers.counting(stem if "/" in view else posixpath.basename(stem)))
             if not _contains(ours, _numbers(view)) and not _contains(_numbers(view), ours):
-                raise LookupError
+                raise _Unclear
             return {stem: view}
         # A folder's number, as in sparse/0/cameras, is no view's unless the views are folders too.
-        named = any(not view.isdecimal() and _contains(words(stem), words(view)) for view in views)
-        own = words(numbers.counting(stem if named or "/" in self._prefix + self._suffix else posixpath.basename(stem)))
-        whole = {view for view in views if _contains(own, words(view))}
-        by_core = {view for core, each in self._known_cores().items() if core and _contains(own, core) for view in each}
+        names_a_view = any(not view.isdecimal() and _contains(words(stem), words(view)) for view in views)
+        folders_count = names_a_view or "/" in self._prefix + self._suffix
+        own_words = words(numbers.counting(stem if folders_count else posixpath.basename(stem)))
+        by_name = {view for view in views if _contains(own_words, words(view))}
+        by_core: set[str] = set()
+        for core, views_with_core in self._known_cores().items():
+            if core and _contains(own_words, core):
+                by_core |= views_with_core
         # The digit of "cameras_v2" may or may not be a view's number.
-        if by_core and not whole and re.search(r"(?<![A-Za-z])[vV]\d", stem):
-            raise LookupError
-        longest = {view for view in whole if not any(view != other and view in other for other in whole)}
+        if by_core and not by_name and re.search(r"(?<![A-Za-z])[vV]\d", stem):
+            raise _Unclear
+        longest = {view for view in by_name if not any(view != other and view in other for other in by_name)}
         return {stem: _only(longest or by_core)}
 
 
@@ -186,5 +212,5 @@ def _grouped(keys: Mapping[str, Key], views: Mapping[str, str]) -> dict[Key, set
 
 def _only(views: set[str] | None) -> str | None:
     if views and len(views) > 1:
-        raise LookupError
+        raise _Unclear
     return next(iter(views)) if views else None

@@ -12,14 +12,14 @@ Key = tuple[int | str, ...]
 
 def words(text: str) -> Key:
     """The words of a name, with numbers by value. Decimals keep their zeros, since 0.05 is not 0.5."""
-    found: list[int | str] = []
+    result: list[int | str] = []
     for match in WORDS.finditer(text):
         word = match[0].lower()
         if word.isdecimal() and re.fullmatch(r"\d\.", text[max(match.start() - 2, 0) : match.start()]):
-            found.append("." + word)
+            result.append("." + word)
         else:
-            found.append(int(word) if word.isdecimal() and len(word) <= 100 else word)
-    return tuple(found)
+            result.append(int(word) if word.isdecimal() and len(word) <= 100 else word)
+    return tuple(result)
 
 
 def is_number(word: int | str) -> bool:
@@ -33,14 +33,16 @@ def counting(text: str) -> str:
 
 def _by_label(text: str) -> dict[str, list[str]]:
     """The numbers that follow each word: cam1_f7 has 1 for "cam" and 7 for "f"."""
-    found: dict[str, list[str]] = {}
-    label, parts = "", ("_", "_", *words(counting(text)))
-    for at, word in enumerate(parts):
+    numbers: dict[str, list[str]] = {}
+    label = ""
+    parts = ("_", "_", *words(counting(text)))
+    for position, word in enumerate(parts):
         if is_number(word):
-            found.setdefault(label, []).append("-" * (parts[at - 2 : at] == ("_", "-")) + str(word))
+            is_negative = parts[position - 2 : position] == ("_", "-")
+            numbers.setdefault(label, []).append(f"-{word}" if is_negative else str(word))
         elif str(word).isalpha():
             label = str(word)
-    return found
+    return numbers
 
 
 def _one_has_the_other(first: Sequence[str], second: Sequence[str]) -> bool:
@@ -58,11 +60,16 @@ def differ_after_one_word(first: str, second: str) -> bool:
 def contradict(first: str, second: str) -> bool:
     """Whether each name has a number that the other lacks. One may have more numbers, as r_3_depth_0001 has."""
     ours, theirs = _by_label(first), _by_label(second)
-    rest = [
-        [number for label in one if label not in other for number in one[label]]
-        for one, other in ((ours, theirs), (theirs, ours))
-    ]
-    return differ_after_one_word(first, second) or not _one_has_the_other(*rest)
+    return differ_after_one_word(first, second) or not _one_has_the_other(_rest(ours, theirs), _rest(theirs, ours))
+
+
+def _rest(ours: dict[str, list[str]], theirs: dict[str, list[str]]) -> list[str]:
+    """Our numbers after the words that they lack."""
+    rest = []
+    for label, numbers in ours.items():
+        if label not in theirs:
+            rest += numbers
+    return rest
 
 
 def counts_from_one(ours: Collection[str], theirs: Collection[str]) -> bool:

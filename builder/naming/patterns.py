@@ -14,7 +14,7 @@ POSE_MARK = "\0"  # Stands for the pose in a path, so that poses of the same sha
 ONLY_VIEW = "view_00"
 
 _PARTS = re.compile(r"(\{[^{}]*\}|\*)")
-_PLACEHOLDER = re.compile(r"\{(?:pose|(view|frame)([+-][0-9]{1,9})?)\}")
+_PLACEHOLDER = re.compile(r"\{(?:pose|(?P<group>view|frame)(?P<offset>[+-][0-9]{1,9})?)\}")
 _Key = tuple[str | None, str | None]  # What stands for {pose} and for {frame} in a path.
 
 
@@ -42,14 +42,22 @@ class Members(NamedTuple):
 def _compile(modality: str, text: str) -> _Template:
     if modality in (*layouts.RESERVED, "", ".", "..") or re.search(r"[/\\\0]", modality) or layouts.is_junk(modality):
         raise UsageError(f"A modality cannot be called {modality!r}.")
-    regex, weight, spelled, offsets = "", 0, dict[str, str](), dict[str, int]()
+    regex = ""
+    weight = 0
+    spellings: dict[str, str] = {}  # A placeholder that comes twice must be spelled the same.
+    offsets: dict[str, int] = {}
     for part in _PARTS.split(text.replace("\\", "/").removeprefix("./")):
-        found = _PLACEHOLDER.fullmatch(part)
-        if found and spelled.setdefault(group := found[1] or "pose", part) == part:
-            if found[2]:
-                offsets[group] = int(found[2])
-            content = "[0-9]{1,18}" if found[2] else "[^/]+?"
-            regex += f"(?P={group})" if f"(?P<{group}>" in regex else f"(?P<{group}>{content})"
+        placeholder = _PLACEHOLDER.fullmatch(part)
+        group = placeholder and (placeholder["group"] or "pose")
+        if group and spellings.get(group) == part:
+            regex += f"(?P={group})"
+        elif placeholder and group and group not in spellings:
+            spellings[group] = part
+            if placeholder["offset"]:
+                offsets[group] = int(placeholder["offset"])
+                regex += f"(?P<{group}>[0-9]{{1,18}})"
+            else:
+                regex += f"(?P<{group}>[^/]+?)"
         elif part == "*":
             regex += "[^/]*"
         elif "{" in part or "}" in part:
@@ -58,7 +66,8 @@ def _compile(modality: str, text: str) -> _Template:
                 "and one offset for the view or the frame, as in {view+1}."
             )
         else:
-            regex, weight = regex + re.escape(part), weight + len(part)
+            regex += re.escape(part)
+            weight += len(part)
     return _Template(modality, re.compile(regex, re.IGNORECASE), weight, offsets)
 
 
@@ -66,31 +75,34 @@ class Pattern:
     """Sorts paths into poses. With `updating`, a pose may have shared files alone."""
 
     def __init__(self, pattern: Mapping[str, str], modalities: Collection[str] | None, updating: bool) -> None:
-        self._templates = sorted((_compile(*item) for item in pattern.items()), key=lambda each: -each.weight)
-        self._modalities, self._updating = modalities, updating
-        groups = [template.regex.groupindex.keys() for template in self._templates]
-        has_views = any("view" in each for each in groups)
-        if not any(each >= ({"pose", "view"} if has_views else {"pose"}) for each in groups):
+        templates = (_compile(modality, text) for modality, text in pattern.items())
+        self._templates = sorted(templates, key=lambda template: -template.weight)
+        self._modalities = modalities
+        self._updating = updating
+        placeholders = [template.regex.groupindex.keys() for template in self._templates]
+        has_views = any("view" in names for names in placeholders)
+        needed = {"pose", "view"} if has_views else {"pose"}
+        if not any(names >= needed for names in placeholders):
             raise UsageError(
                 "At least one template needs both {pose} and {view}, as in '{pose}/{view}.png', "
                 "or {pose} alone if each pose has one view, as in '{pose}.png'."
             )
-        if any("frame" in each and "pose" not in each for each in groups):
+        if any("frame" in names and "pose" not in names for names in placeholders):
             raise UsageError("A template with {frame} needs {pose} too, as in '{pose}/{view}/{frame}.png'.")
-        self._framed = any("frame" in each for each in groups)
+        self._has_frames = any("frame" in names for names in placeholders)
         self._one_view = not has_views and not updating
-        self._stated = {group for template in self._templates for group in template.offsets}
+        self._with_offset = {group for template in self._templates for group in template.offsets}
         self._files: dict[_Key, list[_File]] = {}
-        self._known: dict[_File, _File] = {}
+        self._known: dict[_File, _File] = {}  # Most poses have equal files, and one copy of each is enough.
         self.used: set[str] = set()
         self.excluded = 0
 
     def add(self, path: str) -> bool:
         """False if the path fits no template."""
-        fitting = [(template, found) for template in self._templates if (found := template.regex.fullmatch(path))]
+        fitting = [(template, match) for template in self._templates if (match := template.regex.fullmatch(path))]
         if not fitting:
             return False
-        template, found = fitting[0]
+        template, match = fitting[0]
         if len(fitting) > 1 and fitting[1][0].weight == template.weight:
             raise NamingError(
                 f"{path} fits the templates of {template.modality} and {fitting[1][0].modality} equally. "
@@ -100,15 +112,15 @@ class Pattern:
         if self._modalities is not None and template.modality not in self._modalities:
             self.excluded += 1
             return True
-        texts = found.groupdict()
+        texts = match.groupdict()
         for group, offset in template.offsets.items():
             texts[group] = str(int(texts[group]) - offset).zfill(len(texts[group]))
         pose, view, frame = map(texts.get, ("pose", "view", "frame"))
-        if pose and not self._framed:
-            path = path[: found.start("pose")] + POSE_MARK + path[found.end("pose") :]
+        if pose and not self._has_frames:
+            path = path[: match.start("pose")] + POSE_MARK + path[match.end("pose") :]
         if frame and frame.isdecimal():
             frame = frame.lstrip("0") or "0"
-        if self._one_view and (frame if self._framed else pose):
+        if self._one_view and (frame if self._has_frames else pose):
             view = ONLY_VIEW
         file = _File(template.modality, view, path)
         self._files.setdefault((pose, frame), []).append(self._known.setdefault(file, file))
@@ -121,23 +133,28 @@ class Pattern:
 
     def poses(self) -> Iterator[tuple[str, Members]]:
         """Each pose's title and files. A frame is a pose of its own, and gets the files of its whole sequence too."""
-        frames: dict[str, dict[str, set[str]]] = {}
+        frames: dict[str, dict[str, set[str]]] = {}  # For each sequence, the frames of each modality.
         for (pose, frame), files in self._files.items():
-            for file in files if pose and frame else ():
-                frames.setdefault(str(pose), {}).setdefault(file.modality, set()).add(str(frame))
-        titles = {
-            f"{pose}/{frame}" if frame else pose: (pose, frame)
-            for pose, frame in self._files
-            if pose and (frame or pose not in frames)
-        }
+            if pose and frame:
+                for file in files:
+                    frames.setdefault(pose, {}).setdefault(file.modality, set()).add(frame)
+        keys: dict[str, _Key] = {}
+        for pose, frame in self._files:
+            if pose and frame:
+                keys[f"{pose}/{frame}"] = pose, frame
+            elif pose and pose not in frames:
+                keys[pose] = pose, frame
         title = ""
         try:
-            for title in frames if "frame" not in self._stated else ():
-                _refuse_shifted(frames[title], "frame")
-            for title in sorted(titles, key=matching.natural):
-                keys = titles[title], (titles[title][0], None), (None, None)
-                own = frozenset(file for key in keys for file in self._files.get(key, ()))
-                yield title, _members(own, self._updating, "view" in self._stated)
+            if "frame" not in self._with_offset:
+                for title in frames:
+                    _refuse_shifted(frames[title], "frame")
+            for title in sorted(keys, key=matching.natural):
+                pose, frame = keys[title]
+                own = frozenset(
+                    file for key in ((pose, frame), (pose, None), (None, None)) for file in self._files.get(key, ())
+                )
+                yield title, _members(own, self._updating, "view" in self._with_offset)
         except NamingError as error:
             raise NamingError(f"In the pose {title}, {str(error).replace(POSE_MARK, title)}.") from None
 
@@ -172,10 +189,13 @@ def _members(files: frozenset[_File], updating: bool, offset_stated: bool) -> Me
         _refuse_shifted(views, "view")
     places = [Place(modality, view, layouts.extension(path)) for (modality, view), path in paths.items()]
     # The files of an update are named as those found in folders are, since they are yet to meet the stored views.
-    members = (
-        [(layouts.tree_name(place), at) for at, place in enumerate(places)]
-        if updating
-        else layouts.webdataset_names(places)
-    )
+    if updating:
+        members = [(layouts.tree_name(place), position) for position, place in enumerate(places)]
+    else:
+        members = layouts.webdataset_names(places)
     listed = list(paths.values())
-    return Members(*zip(*((name, listed[at], places[at]) for name, at in members), strict=True))
+    return Members(
+        names=tuple(name for name, _ in members),
+        paths=tuple(listed[position] for _, position in members),
+        places=tuple(places[position] for _, position in members),
+    )

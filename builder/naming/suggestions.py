@@ -35,10 +35,12 @@ class _Kind(NamedTuple):
         return [slot for slot in slots if any(len({file[slot] for file in files}) > 1 for files in self.poses)]
 
     def template(self, filled: Mapping[int, str]) -> str:
-        constant = (
-            column.pop() if len(column) == 1 else "*" for column in map(self.column, range(len(self.texts) - 1))
-        )
-        return self.texts[0] + "".join(filled.get(at, text) + self.texts[at + 1] for at, text in enumerate(constant))
+        """`filled` has the text for some numbers. Any other stays if it is the same in all files, and else is *."""
+        template = self.texts[0]
+        for slot, following in enumerate(self.texts[1:]):
+            values = self.column(slot)
+            template += filled.get(slot, values.pop() if len(values) == 1 else "*") + following
+        return template
 
 
 def suggest(poses: Iterable[tuple[str, Collection[str]]]) -> dict[str, str] | None:
@@ -62,15 +64,15 @@ def _photograph_first(path: str) -> tuple[bool, bool, int, str]:
 
 
 def _templates(poses: Poses) -> list[str]:
-    found: dict[tuple[str, ...], dict[str, list[_Numbers]]] = {}
+    by_texts: dict[tuple[str, ...], dict[str, list[_Numbers]]] = {}
     for title, paths in poses.items():
+        is_distinctive = len(title) >= 4 and not title.isdecimal()  # Another title could be in a path by chance.
         for path in paths:
-            stem, extension = posixpath.splitext(
-                path if title.isdecimal() or len(title) < 4 else path.replace(title, POSE_MARK)
-            )
+            stem, extension = posixpath.splitext(path.replace(title, POSE_MARK) if is_distinctive else path)
             *parts, last = _NUMBER.split(stem)
-            found.setdefault((*parts[::2], last + extension), {}).setdefault(title, []).append(tuple(parts[1::2]))
-    kinds = [_Kind(texts, list(files.values())) for texts, files in found.items()]
+            texts, file_numbers = (*parts[::2], last + extension), tuple(parts[1::2])
+            by_texts.setdefault(texts, {}).setdefault(title, []).append(file_numbers)
+    kinds = [_Kind(texts, list(files.values())) for texts, files in by_texts.items()]
     kinds.sort(key=lambda kind: _photograph_first("0".join(kind.texts)))
     numbered = [kind for kind in kinds if kind.varying()]
     if numbered:
@@ -84,21 +86,24 @@ def _templates(poses: Poses) -> list[str]:
 
 
 def _numbered(kind: _Kind, reference: _Kind, numbered: list[_Kind]) -> list[str]:
+    """The templates of one kind of file, where views have numbers, as those of `reference` do."""
     slots, views = kind.varying(), reference.column(reference.varying()[0])
     if not slots:
         # A lone file that is named like a view's, and has a view's number, is one of a series with gaps.
         lone = [slot for slot in range(len(kind.texts) - 1) if "/" not in "".join(kind.texts[slot + 1 :])]
-        return [kind.template({slot: "{view}" for slot in lone[:1] if _values(kind.column(slot)) <= _values(views)})]
+        has_a_view = bool(lone) and _values(kind.column(lone[0])) <= _values(views)
+        return [kind.template({lone[0]: "{view}"} if has_a_view else {})]
     if len(reference.varying()) > 1:  # All the numbers together name the view.
         return [re.sub(r"\{view\}.*\{view\}", "{view}", kind.template(dict.fromkeys(slots, "{view}")))]
     view = min(slots, key=lambda slot: len(_values(kind.column(slot)) ^ _values(views)))
     ahead = any(numbers.counts_from_one(kind.column(view), other.column(other.varying()[0])) for other in numbered)
-    filled, others = {view: "{view+1}" if ahead else "{view}"}, [slot for slot in slots if slot != view]
+    filled = {view: "{view+1}" if ahead else "{view}"}
+    others = [slot for slot in slots if slot != view]
     if all(len({file[view] for file in files}) == len(files) for files in kind.poses):
         return [kind.template(filled)]
     # Several files for each view, such as one mask for each object, make a modality each.
     instances = sorted({tuple(file[slot] for slot in others) for files in kind.poses for file in files})
-    return [kind.template(filled | dict(zip(others, each, strict=True))) for each in instances]
+    return [kind.template(filled | dict(zip(others, instance, strict=True))) for instance in instances]
 
 
 def _values(texts: Iterable[str]) -> set[numbers.Key]:
@@ -118,23 +123,28 @@ def _named(templates: list[str]) -> dict[str, str]:
     """After the folder, or else the words in the file's name, or else its extension."""
     pattern: dict[str, str] = {}
     for template in templates:
-        stem, extension = posixpath.splitext(template.removeprefix("{pose}/"))
-        folders, _, base = re.sub(r"\{[^}]*\}", " ", stem).rpartition("/")
-        folder, words = "_".join(_words(folders.partition("/")[0])), _words(base)
-        if "{view" in template:
-            own = "_".join(word for word in words if len(word) > 2 and word.lower() not in _SAYS_NOTHING)
-            choices = [folder, own, "rgb" * (_is_image(template) and not folder)]
-        else:
-            choices = ["_".join(words), "_".join(filter(None, (folder, *words)))]
+        choices = _name_choices(template)
         usual = next(filter(None, choices), "")
-        if not any(
-            layouts.extension(pattern[name]) == layouts.extension(template) for name in pattern.keys() & {usual}
-        ):
-            choices.append(f"{usual}_{extension[1:]}".strip("_"))
+        if usual not in pattern or layouts.extension(pattern[usual]) != layouts.extension(template):
+            extension = posixpath.splitext(template)[1][1:]
+            choices.append(f"{usual}_{extension}".strip("_"))
         spare = (f"{usual or 'file'}_{number}" for number in itertools.count(1))
-        name = next(each for each in itertools.chain(choices, spare) if each not in ("", *pattern, *layouts.RESERVED))
-        pattern[name] = template
+        taken = {"", *pattern, *layouts.RESERVED}
+        pattern[next(name for name in itertools.chain(choices, spare) if name not in taken)] = template
     return pattern
+
+
+def _name_choices(template: str) -> list[str]:
+    """From the best on. Some may be empty."""
+    stem = posixpath.splitext(template.removeprefix("{pose}/"))[0]
+    folders, _, base = re.sub(r"\{[^}]*\}", " ", stem).rpartition("/")
+    folder, words = "_".join(_words(folders.partition("/")[0])), _words(base)
+    if "{view" not in template:
+        return ["_".join(words), "_".join(filter(None, (folder, *words)))]
+    choices = [folder, "_".join(word for word in words if len(word) > 2 and word.lower() not in _SAYS_NOTHING)]
+    if _is_image(template) and not folder:
+        choices.append("rgb")
+    return choices
 
 
 def _words(text: str) -> list[str]:
@@ -155,16 +165,17 @@ def _works(pattern: Mapping[str, str], poses: Poses) -> bool:
     photograph = next(iter([*named, *per_view]), "")
     if not covered or sorter.used != pattern.keys() or photograph not in per_view:
         return False
-    met, shifted = {photograph}, any("{view+" in text for text in pattern.values())
+    paired = {photograph}  # The modalities that share a view with the photograph somewhere.
+    shifted = any("{view+" in text for text in pattern.values())
     for members in rows:
         files = [(place, path) for place, path in zip(members.places, members.paths, strict=True) if place.view]
-        first = {place.view: path for place, path in reversed(files) if place.column == photograph}
+        photographs = {place.view: path for place, path in reversed(files) if place.column == photograph}
         for place, path in files:
-            if place.view in first:
-                met.add(place.column)
-                if not shifted and numbers.differ_after_one_word(*map(_base, (path, first[place.view]))):
+            if place.view in photographs:
+                paired.add(place.column)
+                if not shifted and numbers.differ_after_one_word(_base(path), _base(photographs[place.view])):
                     return False
-    return met.issuperset(per_view)
+    return paired.issuperset(per_view)
 
 
 def _base(path: str) -> str:

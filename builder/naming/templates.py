@@ -13,15 +13,17 @@ def find_by_pattern(
     source: str, pattern: Mapping[str, str], modalities: Collection[str] | None, findings: Findings
 ) -> None:
     sorter = Pattern(pattern, modalities, findings.updating)
-    findings.left_out += sorted((path for path in findings.walk(source) if not sorter.add(path)), key=matching.natural)
+    unmatched = [path for path in findings.walk(source) if not sorter.add(path)]
+    findings.left_out += sorted(unmatched, key=matching.natural)
     findings.excluded += sorter.excluded
-    if unused := [modality for modality in pattern if modality not in sorter.used]:
+    unused = [f"{modality}={template}" for modality, template in pattern.items() if modality not in sorter.used]
+    if unused:
         raise MissingError(
-            f"No file in {source} fits {abbreviate([f'{name}={pattern[name]}' for name in unused])}. "
+            f"No file in {source} fits {abbreviate(unused)}. "
             f"Files that fit no template: {abbreviate(findings.left_out) or 'none'}. A template is the whole path from "
             "there, and a placeholder that it has twice stands for the same text."
         )
-    findings.poses += [Candidate(each.names, source, each.paths, title) for title, each in sorter.poses()]
+    findings.poses += [Candidate(files.names, source, files.paths, title) for title, files in sorter.poses()]
     _refuse_empty_folders(source, pattern, sorter.titles, findings)
 
 

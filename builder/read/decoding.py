@@ -10,7 +10,7 @@ import numpy as np
 from ..codecs import registry
 from ..codecs.fields import Picker
 from ..codecs.registry import Codec
-from ..errors import DamagedError, DecodeError, LimitError, MissingError
+from ..errors import DamagedError, DecodeError, LimitError, MissingError, SetupError
 from ..rows.columns import Column
 from ..rows.locations import Fetch, Location, Member, Row, SharedList
 from ..shards.shard import Shard
@@ -46,7 +46,9 @@ def parsed(member: Member, parse: Callable[[T], Any], data: T) -> Any:
     """An error of `parse` names the member."""
     try:
         return parse(data)
-    except (DecodeError, LimitError, MissingError, DamagedError) as error:
+    except MissingError as error:  # The file is here, so what a decoder misses is a package or memory.
+        raise member.shard.undecodable(member.number, SetupError(str(error))) from error.__cause__
+    except (DecodeError, LimitError, DamagedError) as error:
         raise member.shard.undecodable(member.number, error) from error.__cause__
 
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from ..rows.locations import Fetch, Location, Member, Row
 from ..rows.row_table import RowTable
 from ..rows.skipping import Skipper
 from ..storage.cache import SetCache
+from ..storage.progress import progress_bar
 from . import decoding, fetching
 from .decoding import OpenFiles
 
@@ -31,11 +31,8 @@ _Run = list[tuple[int, Row]]  # Rows, each after its number.
 
 def rows(table: RowTable, fields: Mapping[str, str], epoch: int, skipper: Skipper) -> Iterator[tuple[int, Row]]:
     """Each row's number, and the row with just these fields, by the names given. Bad rows go to the skipper."""
-    from tqdm import tqdm
-
     scan = _Scan(table, fields, epoch, skipper)
-    hidden = sys.stderr is None or not sys.stderr.isatty()
-    with tqdm(total=len(table), desc="Scanning", unit="row", delay=0.5, disable=hidden) as bar:
+    with progress_bar("Scanning", "row", len(table), delay=0.5) as bar:
         for run in scan.runs():
             bar.update(len(run))
             yield from run
