@@ -29,12 +29,14 @@ from pose_shards_builder.errors import (
     WriteError,
 )
 from pose_shards_builder.geometry.declaration import Geometry
+from pose_shards_builder.geometry.warps import uncrop
 from pose_shards_builder.hf.load import load_dataset
 from pose_shards_builder.hub.publishing import PublishReport, publish
 from pose_shards_builder.loading import builder
 from pose_shards_builder.read.reader import ShardReader, concat
 from pose_shards_builder.storage.cache import Cache
-from pose_shards_builder.tools.check import CheckReport, check
+from pose_shards_builder.tools.check import check
+from pose_shards_builder.tools.check_report import CheckReport
 from pose_shards_builder.tools.diff import Diff, diff
 from pose_shards_builder.tools.info import info
 from pose_shards_builder.tools.unpack import unpack
@@ -55,7 +57,7 @@ __all__ = [
     "UsageError", "VerifyReport", "VersionError", "WriteError", "__version__", "check", "collate", "concat", "declare",
     "diff", "export_coco", "export_rec", "export_yolo", "find_index_file", "import_coco", "import_nerf", "import_rec",
     "import_table", "index", "info", "load_dataset", "modalities_from_flags", "pack", "pack_to_shards", "publish",
-    "remove", "sha256_file", "unpack", "verify",
+    "remove", "sha256_file", "uncrop", "unpack", "verify",
 ]  # fmt: skip
 
 

@@ -281,7 +281,6 @@ def test_what_crops_cannot_do_is_refused_with_a_remedy(source):
         (lambda: ps.ShardReader("bare").crop(8), "check --save"),
         (lambda: ps.ShardReader("sizes").crop(8)[0], "one matrix cannot"),
         (lambda: ps.ShardReader("sizes", decode=False).crop(8), "decode=False"),
-        (lambda: ps.ShardReader("sizes", rows="pose").instances(), "view rows"),
         (lambda: source.crop(8).crop(4), "only once"),
         (lambda: ps.pack(source.crop(8), "out"), "ShardWriter"),
     ]:

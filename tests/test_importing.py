@@ -15,7 +15,7 @@ import yaml
 from PIL import Image
 
 import pose_shards as ps
-from pose_shards_builder.convert.import_coco import flip_pairs
+from pose_shards_builder.geometry.joint_names import guess_flip_pairs
 
 import renders
 import rigs
@@ -144,7 +144,7 @@ def test_a_subset_keeps_its_ids_and_an_edit_reaches_the_export(coco):
     ],
 )
 def test_flip_pairs_follow_from_the_names_or_stay_unknown(joints, pairs):
-    assert flip_pairs(joints) == pairs
+    assert guess_flip_pairs(joints) == pairs
 
 
 def test_all_that_is_wrong_with_a_coco_file_is_listed_and_nothing_is_written(coco):

@@ -56,7 +56,7 @@ def test_batches_equal_those_of_a_dataloader_and_can_be_kept(reader, rows, worke
 def test_crops_that_are_warped_straight_into_the_batch_equal_collated_ones(shards, rows, workers):
     renders.write("grey", {"pose_2/rgb/view_01.png": renders.png(np.ones((8, 6), np.uint8))})
     ps.pack("grey", shards, update=True), ps.remove(shards, [4], ["depth"])
-    geometry = ps.Geometry(image="rgb", masks=["seg"], depth="depth")
+    geometry = ps.Geometry(image="rgb", masks=["seg"], depth="depth", unchanged=["npz"])
     crops = ps.ShardReader(shards, rows=rows).crop((48, 40), rotate=40, geometry=geometry)
     with ps.Loader(crops, 4, range(len(crops)), workers) as loader:
         assert_same(list(loader), [in_numpy(ps.collate(crops[at : at + 4])) for at in range(0, len(crops), 4)])

@@ -1,5 +1,6 @@
 """The command that checks a set's geometry."""
 
+import dataclasses
 import json
 import sys
 from typing import Any
@@ -15,7 +16,7 @@ def add_commands(add_command: AddCommand) -> None:
     flags.add_geometry(parser)
     parser.switch("--propose", "propose roles from names and shapes, also if some are declared")
     parser.switch("--save", "declare the geometry if it passes")
-    parser.flag("--tolerance", "default: 1", type=float, default=1.0, metavar="PIXELS")
+    parser.flag("--tolerance", "default: the geometry's, or 1. --save stores it", type=float, metavar="PIXELS")
     parser.flag("--sample", "check only so many rows", type=int, metavar="N")
     parser.flag("--split", "default: all")
     flags.add_json(parser)
@@ -34,7 +35,8 @@ def check(source: str, geometry: str | None, save: bool, as_json: bool, **option
     print(json.dumps(report.as_dict(), indent=1) if as_json else report)
     notes = sys.stderr if as_json else sys.stdout
     if save and report.ok and report.geometry:
-        declare(source, report.geometry)
+        tolerance = report.geometry.tolerance if options["tolerance"] is None else options["tolerance"]
+        declare(source, dataclasses.replace(report.geometry, tolerance=tolerance))
     if save:
         print("The geometry is saved." if report.ok else "Nothing is saved.", file=notes)
     elif report.ok and (given or report.suggestion):

@@ -8,8 +8,8 @@ import numpy as np
 import yaml
 
 from ..errors import ConflictError, abbreviate, warn
-from ..geometry.crops import flip_order
 from ..geometry.declaration import Geometry
+from ..geometry.moves import flip_order
 from ..read.reader import ShardReader, tables_of
 from ..storage.local import PathLike, local_folder, write_inside
 from ..storage.source import Source

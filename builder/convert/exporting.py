@@ -13,6 +13,7 @@ from ..codecs import images
 from ..codecs.registry import codec_for
 from ..errors import ConflictError, UsageError
 from ..geometry import arrays as views
+from ..geometry import cameras, roles
 from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry
 from ..read import scanning
@@ -23,7 +24,7 @@ from ..rows.skipping import Skipper
 from ..rows.stored_rows import StoredRows
 
 Record = dict[str, Any]
-_ROLES = ("image", "keypoints2d", "visible", "bbox", "crowd")
+_LABEL_ROLES = ("bbox", "crowd", *roles.KEYPOINT_ROLES)
 _HIDDEN, _VISIBLE = -1.0, -2.0  # Until it is known what the stored flags mean.
 
 
@@ -66,20 +67,20 @@ def annotated(
 ) -> Annotated:
     """`save` writes an image, and gives its path."""
     found = bindings.bindings(table, geometry)
-    firsts = [part[0].only(_ROLES) for part in found.parts if part]
+    firsts = [part.roles[0].only(("image", *_LABEL_ROLES)) for part in found.parts if part.roles]
     if len(firsts) < len(found.parts) or not all(
-        each.columns(("image",)) and each.columns(("keypoints2d", "bbox")) for each in firsts
+        "image" in each.field_paths and (each.geometry.has_keypoints2d or each.geometry.bbox) for each in firsts
     ):
         raise UsageError(
-            f"An export needs the roles image and keypoints2d or bbox, which {table.label} does not declare. "
+            f"An export needs the roles image, and keypoints or bbox, which {table.label} does not declare. "
             "Run `pose-shards check --save` or ps.declare."
         )
     if "frames" in table.fixed:
         raise UsageError("Clips cannot be exported. Export the reader that they were made from.")
     header, is_crop = _header(table), "crop" in table.queryable and table.queryable["crop"].computed
     imported = {"coco", "npz"} if header["categories"] else {"coco"}
-    names = list({*(name for each in firsts for name in each.columns(most=1)), *imported & table.queryable.keys()})
-    result = Annotated(header, [], list(dict.fromkeys(each.declared for each in firsts)))
+    names = list({*(name for each in firsts for name in each.columns_to_read()), *imported & table.queryable.keys()})
+    result = Annotated(header, [], list(dict.fromkeys(each.geometry for each in firsts)))
     categories = _Categories(header["categories"], category)
     known: dict[Any, tuple[list[Record], tuple[int, int]]] = {}
     done, made, stems = set[Any](), dict[StoredRows, list[Record]](), set[str]()
@@ -97,7 +98,7 @@ def annotated(
             record = {"width": photo.width, "height": photo.height} | (photo.record or {"key": row["key"]})
             result.images.append((save(photo), record, *known[identity]))
         annotations, size = known[identity]
-        arrays = view.bound.only(_ROLES[1:]).arrays(row)
+        arrays = cameras.with_keypoints2d(view.geometry, view.roles.only(_LABEL_ROLES).arrays(row))
         new = list(_annotations(view.geometry, arrays, size))
         records = kept.get("annotations", [{}] * len(new))
         records = [records] if isinstance(records, dict) else records
@@ -176,7 +177,7 @@ def _stores_twos(whole: StoredRows, geometry: Geometry | None) -> bool:
 
 
 def _photo(view: View, identity: tuple[Any, ...], record: Record | None, stems: set[str]) -> Photo:
-    if (image := view.bound.values(view.row).get("image")) is None:
+    if (image := view.roles.values(view.row).get("image")) is None:
         raise UsageError(f"{view.row['key']} has no {view.geometry.image}. Leave it out with where().")
     extension, data = image if isinstance(image, tuple) else ("png", codec_for("png").encode(view.row["key"], image))
     height, width = images.describe(data)[1][:2]

@@ -35,13 +35,17 @@ def read(path: PathLike) -> Geometry:
 def _typed(name: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_typed(name, item) for item in value]
+    if isinstance(value, dict):
+        return {key: _typed(name, item) for key, item in value.items()}
     if not isinstance(value, str):
         return value
     if value in ("", "~", "null", "Null", "NULL", "None") and name != "joints":
         return None
     with contextlib.suppress(ValueError):
-        if name in ("pixel_center", "depth_scale", "bones", "flip_pairs"):
-            return int(value) if name in ("bones", "flip_pairs") else float(value)
+        if name in ("pixel_center", "depth_scale", "tolerance"):
+            return float(value)
+        if name in ("bones", "flip_pairs", "pairs", "body_root"):
+            return int(value)
     if name == "row_vectors":
         return {"true": True, "yes": True, "false": False, "no": False}.get(value.lower(), value)
     return folded(value) if name in CHOICES and name != "pixel_center" else value

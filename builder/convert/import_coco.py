@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from ..codecs import npz
 from ..codecs.images import describe
 from ..errors import ConflictError, DecodeError, UsageError, abbreviate, warn
 from ..geometry.declaration import Geometry
+from ..geometry.joint_names import guess_flip_pairs
 from ..naming.layouts import Place
 from ..storage.local import PathLike, read_file
 from ..write.reports import PackReport
@@ -21,7 +21,6 @@ from .importing import VIEW, FileList, PackOptions
 
 Record = dict[str, Any]
 _NUMBERS = {int, float}
-_SIDE = re.compile(r"left|(?<![a-z])l(?![a-z])", re.IGNORECASE)
 
 
 def import_coco(annotations: PathLike, images: PathLike, dest: PathLike, **options: Unpack[PackOptions]) -> PackReport:
@@ -136,26 +135,12 @@ def _records(photo: Record, records: list[Record]) -> bytes:
     return json.dumps({"image": photo, "annotations": records}, separators=(",", ":")).encode()
 
 
-def flip_pairs(joints: Sequence[str]) -> list[tuple[int, int]] | None:
-    """From left and right, or L and R, in the names. None if no name has a side, or one has no twin."""
-
-    def other(found: re.Match[str]) -> str:
-        return "right" if len(found[0]) > 1 else "r"
-
-    words = [re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=^[LR])(?=[A-Z][a-z])", " ", name).lower() for name in joints]
-    twins = {at: _SIDE.sub(other, name) for at, name in enumerate(words) if _SIDE.search(name)}
-    rights = [name for name in words if re.search(r"right|(?<![a-z])r(?![a-z])", name)]
-    if not twins or sorted(twins.values()) != sorted(rights) or len(set(rights)) < len(rights):
-        return None
-    return [(at, words.index(twin)) for at, twin in twins.items()]
-
-
 def _skeleton(source: PathLike, categories: list[Record], length: int) -> dict[str, Any]:
     """A geometry has one skeleton, so it gets only what holds for every category."""
     joints = [list(map(str, category["keypoints"])) for category in categories]
     if not joints or max(map(len, joints)) != length:
         return {}
-    pairs = [flip_pairs(each) for each in joints]
+    pairs = [guess_flip_pairs(each) for each in joints]
     found: dict[str, Any] = {"flip_pairs": pairs[0]} if pairs.count(pairs[0]) == len(pairs) else {}
     if joints.count(joints[0]) < len(joints):
         return found

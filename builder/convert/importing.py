@@ -145,7 +145,7 @@ def write(
     for change in changes:
         declared = declaring.merged(change.folder, geometry)
         stored = (change.folder.manifest() or Manifest()).metadata
-        change.declare(geometry=declared.as_dict() if declared.fields() else None, metadata=metadata(stored))
+        change.declare(geometry=declared.as_stored() if declared.fields() else None, metadata=metadata(stored))
     for change, poses in zip(changes, splits.values(), strict=True):
         with change:
             change.put(poses)

@@ -1,22 +1,52 @@
-"""A camera in any convention, turned into OpenCV's."""
+"""A camera in any convention and stored form, turned into OpenCV's."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ..errors import UsageError
+from . import rotations
 from .arrays import Arrays, keypoints
-from .declaration import AXES, Geometry
+from .lenses import PINHOLE, Lens
 
-_IDENTITY, _ZEROS = np.eye(3), np.zeros(8)
+if TYPE_CHECKING:
+    from .declaration import Geometry
+
+# For each convention, the signs that take its camera space to OpenCV's.
+AXES = {"opencv": (1, 1, 1), "opengl": (1, -1, -1), "pytorch3d": (-1, -1, 1)}
+LENS_ROLES = ("K", "focal", "center", "distortion")
+POSE_ROLES = ("R", "t", "extrinsics")
+_IDENTITY, _ORIGIN = np.eye(3), np.zeros(3)
 
 
-def parts(geometry: Geometry, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def intrinsics(arrays: Arrays) -> np.ndarray | None:
+    """K, as it is stored or from the focal length and the principal point."""
+    if "K" in arrays:
+        return arrays["K"].reshape(3, 3).astype(float, copy=False)
+    if "focal" not in arrays or "center" not in arrays:
+        return None
+    focal, center = arrays["focal"].ravel(), arrays["center"].ravel()
+    return np.array([[focal[0], 0, center[0]], [0, focal[-1], center[1]], [0, 0, 1]], float)
+
+
+def is_intrinsic(K: np.ndarray | None) -> bool:
+    if K is None:
+        return False
+    return bool(K[0, 0] > 0 and K[1, 1] > 0 and np.allclose([K[1, 0], *K[2]], [0, 0, 0, 1], atol=1e-6))
+
+
+def lens_of(arrays: Arrays) -> Lens:
+    return Lens(*arrays["distortion"].ravel().tolist()) if "distortion" in arrays else PINHOLE
+
+
+def split_extrinsics(geometry: "Geometry", matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rotation and the translation in an `extrinsics` matrix, as views of it."""
-    in_last_row = matrix.shape[0] == 4 and bool(matrix[3, :3].any() or matrix.shape[1] == 3)
-    if in_last_row and not geometry.on_row_vectors:
+    in_last_row = matrix.shape[0] == 4 and (matrix.shape[1] == 3 or matrix[3, :3].any())
+    if not in_last_row:
+        return matrix[:3, :3], matrix[:3, 3]
+    if not geometry.on_row_vectors:
         raise UsageError(f"{geometry.extrinsics} has its translation in the last row. Declare row_vectors=True.")
-    return matrix[:3, :3], matrix[3, :3] if in_last_row else matrix[:3, 3]
+    return matrix[:3, :3], matrix[3, :3]
 
 
 class Camera(NamedTuple):
@@ -25,18 +55,27 @@ class Camera(NamedTuple):
     K: np.ndarray | None
     R: np.ndarray
     t: np.ndarray
-    distortion: np.ndarray  # k1 k2 p1 p2 k3 k4 k5 k6
+    lens: Lens
 
     @classmethod
-    def of(cls, geometry: Geometry, arrays: Arrays) -> "Camera":
+    def of(cls, geometry: "Geometry", arrays: Arrays) -> "Camera":
+        if "extrinsics" in arrays:
+            R, t = split_extrinsics(geometry, arrays["extrinsics"])
+        else:
+            R = rotations.as_matrix(arrays["R"]) if "R" in arrays else _IDENTITY
+            t = arrays["t"].reshape(3) if "t" in arrays else _ORIGIN
+        R = R.astype(float)
+        if geometry.on_row_vectors:
+            R = R.T
+        if geometry.direction == "camera_to_world":
+            R, t = R.T, -R.T @ t
         signs = np.array(AXES[geometry.axes], float)
-        R, t = arrays.get("R", _IDENTITY).reshape(3, 3), arrays.get("t", _ZEROS[:3]).reshape(3)
-        R, t = parts(geometry, arrays["extrinsics"]) if "extrinsics" in arrays else (R, t)
-        R = R.T.astype(float) if geometry.on_row_vectors else R.astype(float)
-        R, t = (R.T, -R.T @ t) if geometry.direction == "camera_to_world" else (R, t)
-        distortion = np.append(arrays["distortion"], _ZEROS)[:8] if "distortion" in arrays else _ZEROS
-        K = arrays["K"].reshape(3, 3).astype(float) if "K" in arrays else None
-        return cls(K, signs[:, None] * R, signs * t, distortion)
+        return cls(intrinsics(arrays), signs[:, None] * R, signs * t, lens_of(arrays))
+
+    @classmethod
+    def at_origin(cls, arrays: Arrays) -> "Camera":
+        """The intrinsics and the lens alone."""
+        return cls(intrinsics(arrays), _IDENTITY, _ORIGIN, lens_of(arrays))
 
     def from_world(self, points: np.ndarray) -> np.ndarray:
         return np.asarray(points @ self.R.T + self.t)
@@ -44,76 +83,78 @@ class Camera(NamedTuple):
     def to_world(self, points: np.ndarray) -> np.ndarray:
         return np.asarray((points - self.t) @ self.R)
 
-    def _distorted(self, xy: np.ndarray) -> np.ndarray:
-        k1, k2, p1, p2, k3, k4, k5, k6 = self.distortion.tolist()
-        r2, p = (xy**2).sum(-1, keepdims=True), np.array([p2, p1])
-        radial = (1 + r2 * (k1 + r2 * (k2 + r2 * k3))) / (1 + r2 * (k4 + r2 * (k5 + r2 * k6)))
-        return np.asarray(xy * (radial + 2 * (xy @ p)[..., None]) + r2 * p)
-
     def pixels(self, points: np.ndarray) -> np.ndarray:
-        """Of points in camera space. Those behind the camera are at infinity."""
+        """The pixels of points in camera space, as OpenCV gives them. Those behind the camera are at infinity."""
         assert self.K is not None
         with np.errstate(all="ignore"):
-            xy = points[..., :2] / points[..., 2:]
-            xy = self._distorted(xy) if self.distortion.any() else xy
-            return np.where(points[..., 2:] <= 0, np.inf, xy @ self.K[:2, :2].T + self.K[:2, 2])
+            distorted = self.lens.distort(points[..., :2] / points[..., 2:])
+            return np.where(points[..., 2:] <= 0, np.inf, distorted @ self.K[:2, :2].T + self.K[:2, 2])
+
+    def seen_pixels(self, points: np.ndarray) -> np.ndarray:
+        """Like `pixels`, but NaN for a point that is behind the camera or that the lens does not cover."""
+        with np.errstate(all="ignore"):
+            seen = (points[..., 2] > 0) & self.lens.covers(points[..., :2] / points[..., 2:])
+        return np.where(seen[..., None], self.pixels(points), np.nan)
 
     def rays(self, pixels: np.ndarray) -> np.ndarray:
-        """The points in camera space at z = 1."""
+        """The points in camera space at z = 1 that these pixels show."""
         assert self.K is not None
-        xy = wanted = (pixels - self.K[:2, 2]) @ np.linalg.inv(self.K[:2, :2]).T
-        with np.errstate(all="ignore"):
-            for _ in range(20 * self.distortion.any()):
-                xy = xy + wanted - self._distorted(xy)
-        return np.concatenate([xy, np.ones_like(xy[..., :1])], -1)
+        flat = self.lens.undistort((pixels - self.K[:2, 2]) @ np.linalg.inv(self.K[:2, :2]).T)
+        return np.concatenate([flat, np.ones_like(flat[..., :1])], -1)
 
 
-def has_pose(geometry: Geometry, arrays: Arrays) -> bool:
+def has_pose(geometry: "Geometry", arrays: Arrays) -> bool:
     """Whether a view has all of the extrinsics that are declared."""
-    return all(role in arrays for role in ("R", "t", "extrinsics") if getattr(geometry, role))
+    return all(role in arrays for role in POSE_ROLES if getattr(geometry, role))
 
 
-def in_camera(geometry: Geometry, arrays: Arrays, camera: Camera) -> np.ndarray:
+def can_project(geometry: "Geometry", arrays: Arrays) -> bool:
+    """Whether a view has the camera that takes its 3D points to pixels."""
+    return intrinsics(arrays) is not None and (geometry.points == "camera" or has_pose(geometry, arrays))
+
+
+def to_camera_space(geometry: "Geometry", points: np.ndarray, camera: Camera) -> np.ndarray:
+    """From the frame of the 3D keypoints to OpenCV's camera space."""
+    if geometry.points == "camera":
+        return np.asarray(points * AXES[geometry.axes])
+    return camera.from_world(points)
+
+
+def in_camera(geometry: "Geometry", arrays: Arrays, camera: Camera) -> np.ndarray:
     """The 3D keypoints in OpenCV's camera space, as (instances, joints, 3)."""
-    points = keypoints(arrays, "keypoints3d")[0]
-    return points * AXES[geometry.axes] if geometry.points == "camera" else camera.from_world(points)
+    return to_camera_space(geometry, keypoints(arrays, "keypoints3d")[0], camera)
 
 
-def reprojected(geometry: Geometry, arrays: Arrays) -> np.ndarray | None:
-    """The 3D keypoints in pixels, if the view has what that takes."""
-    if (
-        "K" not in arrays
-        or "keypoints3d" not in arrays
-        or not (geometry.points == "camera" or has_pose(geometry, arrays))
-    ):
+def reprojected(geometry: "Geometry", arrays: Arrays) -> np.ndarray | None:
+    """The `Camera.pixels` of the 3D keypoints, as (instances, joints, 2), if the view has what that takes."""
+    if "keypoints3d" not in arrays or not can_project(geometry, arrays):
         return None
     camera = Camera.of(geometry, arrays)
     return camera.pixels(in_camera(geometry, arrays, camera))
 
 
-def has_surface(depth: np.ndarray) -> np.ndarray:
-    """Renderers mark "nothing here" with 0, infinity, NaN, or a huge number."""
-    return (depth > 0) & (depth < (65504 if depth.itemsize == 2 else 1e9))
+def projected(geometry: "Geometry", arrays: Arrays) -> np.ndarray | None:
+    """The `Camera.seen_pixels` of the 3D keypoints, with an axis for instances only if those have one."""
+    if "keypoints3d" not in arrays or not can_project(geometry, arrays):
+        return None
+    camera = Camera.of(geometry, arrays)
+    pixels = camera.seen_pixels(in_camera(geometry, arrays, camera))
+    return pixels.reshape(*arrays["keypoints3d"].shape[:-1], 2)
 
 
-class Surface(NamedTuple):
-    """Some pixels of a view's depth map, evenly spread. They hold for any axes, kind and scale."""
+def with_keypoints2d(geometry: "Geometry", arrays: Arrays) -> Arrays:
+    """A view's arrays for all that draws, measures or exports its 2D keypoints.
 
-    arrays: Arrays
-    y: np.ndarray
-    x: np.ndarray
-    points: np.ndarray  # In camera space, if the map holds z in the cameras' unit.
-    slant: np.ndarray  # The length of each ray, for z = 1.
-
-    @classmethod
-    def of(cls, geometry: Geometry, arrays: Arrays, most: int = 400) -> "Surface":
-        depth = arrays["depth"].reshape(arrays["depth"].shape[:2])
-        found = np.flatnonzero(has_surface(depth))
-        y, x = np.unravel_index(found[np.linspace(0, len(found) - 1, min(most, len(found))).astype(int)], depth.shape)
-        lens: Arrays = {role: arrays[role] for role in ("K", "distortion") if role in arrays}
-        rays = Camera.of(geometry, lens).rays(np.stack([x, y], -1) + geometry.pixel_center)
-        return cls(arrays, y, x, rays * depth[y, x, None], np.linalg.norm(rays, axis=1, keepdims=True))
-
-    def in_world(self, geometry: Geometry) -> np.ndarray:
-        points = self.points / self.slant if geometry.depth_kind == "distance" else self.points
-        return Camera.of(geometry, self.arrays).to_world(points * geometry.depth_scale)
+    Where it has none, they are the projected 3D ones. A third column that holds depth is left out, so any third
+    column in the result is a visibility.
+    """
+    if "keypoints2d" in arrays:
+        if geometry.third_column == "depth":
+            return arrays | {"keypoints2d": arrays["keypoints2d"][..., :2]}
+        return arrays
+    pixels = projected(geometry, arrays)
+    if pixels is None:
+        return arrays
+    if arrays["keypoints3d"].shape[-1] == 4:
+        pixels[~(arrays["keypoints3d"][..., 3] > 0)] = np.nan
+    return arrays | {"keypoints2d": pixels}

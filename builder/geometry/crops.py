@@ -1,39 +1,29 @@
-"""Cropping a view: one matrix moves its pictures, its keypoints and its camera."""
+"""`Cropper`: the arguments of a crop, what they draw for a view, and what they refuse."""
 
-import functools
 import math
 import numbers
 import struct
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from ..errors import MissingError, UsageError, one_of
+from ..errors import UsageError, abbreviate, one_of, warn
 from . import arrays as views
-from . import cameras
-from .arrays import PICTURES, Arrays
-from .declaration import AXES, Geometry
+from . import cameras, joint_names, roles
+from .arrays import Arrays, Key
+from .cameras import Camera
+from .declaration import Geometry
+from .moves import Move
+from .warps import AffineWarp, Box, Framing, PerspectiveWarp, Warp
 
-Box = tuple[float, float, float, float]  # Left, top, right, bottom.
-_WARPED_AS_THEY_ARE = frozenset(map(np.dtype, ("u1", "u2", "i2", "f4", "f8")))
-_MIRROR = np.diag([-1.0, 1, 1])
-# A loader sets this, so that pictures are warped straight into its batch. It gets a role, a shape and a dtype.
-CANVAS: ContextVar[Callable[..., np.ndarray | None] | None] = ContextVar("canvas", default=None)
+BoxFunction = Callable[[dict[str, Any]], Any]
 
-
-@functools.cache
-def opencv() -> Any:
-    try:
-        import cv2
-    except ImportError:
-        raise MissingError("crop needs OpenCV: install pose-shards with the extra `crop`.") from None
-    # Workers are the parallelism here. A pool of threads that has run also hangs the children of a fork.
-    cv2.setNumThreads(0)
-    return cv2
+_unpack_draws = struct.Struct("<3I2H").unpack
+# With `antialias`, a halved picture is enlarged again by no more than the inverse of this.
+_LEAST_SHRINK = 0.59
 
 
 @dataclass(frozen=True)
@@ -42,222 +32,261 @@ class Cropper:
 
     height: int
     width: int
-    box: str
+    box: str | BoxFunction
     padding: float
     rotate: float
     scale: tuple[float, float]
     flip: float
     seed: int
+    shift: float
+    antialias: bool
+    perspective: bool
 
     @classmethod
-    def of(cls, size: Any, box: str, padding: Any, rotate: Any, scale: Any, flip: Any, seed: Any) -> "Cropper":
-        one_of("box", box, ("image", "keypoints", "bbox"))
-        padding = (1.0 if box == "image" else 1.25) if padding is None else padding
-        sides, scales = (tuple(each) if np.ndim(each) else (each, each) for each in (size, scale))
-
-        def need(name: str, value: Any, items: Sequence[Any], kind: type, low: float, high: float, what: str) -> None:
-            if not all(isinstance(item, kind) and low <= item <= high for item in items):  # type: ignore[operator]
-                raise UsageError(f"{name} is {value!r}, but must be {what}.")
-
-        paired = [sides if len(sides) == 2 else [None], scales if len(scales) == 2 else [None]]
-        need("size", size, paired[0], numbers.Integral, 1, 32766, "a number of pixels, or (height, width)")
-        need("scale", scale, paired[1], numbers.Real, 1e-6, 1e6, "above 0, or a range such as (0.8, 1.2)")
-        need("padding", padding, [padding], numbers.Real, 1e-6, 1e6, "a factor above 0, such as 1.25")
-        need("rotate", rotate, [rotate], numbers.Real, 0, 360, "the largest angle in degrees, such as 30")
-        need("flip", flip, [flip], numbers.Real, 0, 1, "a probability from 0 to 1")
-        need("seed", seed, [seed], numbers.Integral, -math.inf, math.inf, "a whole number")
-        low, high = sorted(map(float, scales))
+    def of(
+        cls,
+        size: Any,
+        box: str | BoxFunction,
+        padding: Any,
+        rotate: Any,
+        scale: Any,
+        flip: Any,
+        seed: Any,
+        *,
+        shift: Any = 0,
+        antialias: bool = False,
+        perspective: bool = False,
+    ) -> "Cropper":
+        if not callable(box):
+            one_of("box", box, ("image", "keypoints", "bbox"))
+        one_of("antialias", antialias, (False, True))
+        one_of("perspective", perspective, (False, True))
+        if padding is None:
+            padding = 1.0 if box == "image" else 1.25
+        sides = _two_numbers("size", size, numbers.Integral, 1, 32766, "a number of pixels, or (height, width)")
+        scales = _two_numbers("scale", scale, numbers.Real, 1e-6, 1e6, "above 0, or a range such as (0.8, 1.2)")
         return cls(
-            int(sides[0]), int(sides[1]), box, float(padding), float(rotate), (low, high), float(flip), int(seed)
+            height=int(sides[0]),
+            width=int(sides[1]),
+            box=box,
+            padding=float(_number("padding", padding, numbers.Real, 1e-6, 1e6, "a factor above 0, such as 1.25")),
+            rotate=float(_number("rotate", rotate, numbers.Real, 0, 360, "the largest angle in degrees, such as 30")),
+            scale=(float(min(scales)), float(max(scales))),
+            flip=float(_number("flip", flip, numbers.Real, 0, 1, "a probability from 0 to 1")),
+            seed=int(_number("seed", seed, numbers.Integral, -math.inf, math.inf, "a whole number")),
+            shift=float(_number("shift", shift, numbers.Real, 0, 1, "a part of the box from 0 to 1, such as 0.1")),
+            antialias=bool(antialias),
+            perspective=bool(perspective),
         )
 
-    def check(self, geometry: Geometry) -> None:
-        """Refuse what could not be done exactly."""
-        if self.flip and geometry.flip_pairs is None and (geometry.keypoints2d or geometry.keypoints3d):
+    def box_roles(self, geometry: Geometry) -> tuple[str, ...]:
+        """The roles that `box_of` reads."""
+        if self.box == "keypoints":
+            return ("keypoints2d", "visible") if geometry.keypoints2d else roles.KEYPOINT_ROLES
+        return ("bbox",) if self.box == "bbox" else ()
+
+    def check(self, geometry: Geometry, keys: Iterable[Key]) -> None:
+        """Refuse what could not be done exactly to the fields with these keys, and warn of what is in doubt."""
+        fields = {key: geometry.fields()[key] for key in keys}
+        if self.flip:
+            _check_mirror(geometry, fields)
+        if self.rotate or self.perspective:
+            _check_turn(geometry, fields)
+        root_moves = self.flip or (geometry.points == "camera" and (self.rotate or self.perspective))
+        has_root = isinstance(geometry.body_root, str) or (geometry.body_root is not None and geometry.keypoints3d)
+        if "body_translation" in fields and root_moves and not has_root:
             raise UsageError(
-                "A flip must swap left and right joints, and the geometry has no flip_pairs. Declare them, or "
-                "flip_pairs=[] if no joint has a twin."
+                f"A body turns about its root, so {geometry.body_translation} cannot move without it. Declare "
+                "body_root: the root's number in keypoints3d, or a field with its rest position. Call skeleton() "
+                "after crop() if it leaves out the root."
             )
-        in_world = geometry.t or (geometry.K and geometry.keypoints3d and geometry.points == "world")
-        if self.rotate and in_world and not (geometry.R or geometry.extrinsics):
-            raise UsageError("A rotation turns the camera, and the geometry has no R. Declare it, or points='camera'.")
 
-    def _draws(self, epoch: int, key: str) -> tuple[int, ...]:
-        return struct.unpack("<4I", xxhash.xxh3_128_digest(f"{self.seed} {epoch} {key}".encode(errors="replace")))
+    def draws(self, epoch: int, key: str) -> tuple[int, ...]:
+        """32 bits each for the angle, the scale and the mirror, and 16 each for the shifts in x and y."""
+        return _unpack_draws(xxhash.xxh3_128_digest(f"{self.seed} {epoch} {key}".encode(errors="replace")))
 
-    def warp(self, box: Box, center: float, epoch: int, key: str, mirror_key: str) -> "Warp":
+    def framing(self, box: Box, pixel_center: float, epoch: int, key: str, mirror_key: str) -> Framing:
         """Rows with one `mirror_key` mirror together."""
-        turn, zoom, *_ = self._draws(epoch, key)
-        mirrored = self.flip > 0 and self._draws(epoch, mirror_key)[2] < self.flip * 2**32
-        angle = math.radians(self.rotate) * (turn / 2**31 - 1)
-        (left, top, right, bottom), (low, high) = box, self.scale
-        span = max((right - left) / self.width, (bottom - top) / self.height)
-        factor = 1 / (span * self.padding * (low + (high - low) * zoom / 2**32))
-        cos, sin, sign = factor * math.cos(angle), factor * math.sin(angle), -1 if mirrored else 1
-        a, b, c, d, x, y = sign * cos, -sin, sign * sin, cos, (left + right) / 2, (top + bottom) / 2
-        e, f = (self.width - 1) / 2 + center - a * x - b * y, (self.height - 1) / 2 + center - c * x - d * y
-        return Warp((a, b, e, c, d, f), mirrored, center, self.width, self.height)
+        angle_draw, scale_draw, mirror_draw, x_draw, y_draw = self.draws(epoch, key)
+        if self.flip and mirror_key != key:
+            mirror_draw = self.draws(epoch, mirror_key)[2]
+        low, high = self.scale
+        scale = low + (high - low) * scale_draw / 2**32
+        if self.shift:
+            left, top, right, bottom = box
+            x = self.shift * (right - left) * (x_draw / 2**15 - 1)
+            y = self.shift * (bottom - top) * (y_draw / 2**15 - 1)
+            box = left + x, top + y, right + x, bottom + y
+        return Framing(
+            width=self.width,
+            height=self.height,
+            pixel_center=pixel_center,
+            box=box,
+            enlargement=(self.padding, scale),
+            angle=math.radians(self.rotate) * (angle_draw / 2**31 - 1),
+            mirrored=mirror_draw < self.flip * 2**32,
+            halvings=self.halvings(box, scale),
+        )
+
+    def shrink(self, box: Box, scale: float) -> float:
+        """The source pixels that one pixel of the crop spans."""
+        left, top, right, bottom = box
+        return max((right - left) / self.width, (bottom - top) / self.height) * self.padding * scale
+
+    def halvings(self, box: Box, scale: float) -> int:
+        """Enough that bilinear sampling shrinks by less than 2, where it does not alias.
+
+        The count is that of the largest scale, unless that would blur this crop. With a usual range of scales it is
+        then the same in every epoch, so a cache keeps one halved picture.
+        """
+        if not self.antialias:
+            return 0
+        shrink = min(self.shrink(box, self.scale[1]), self.shrink(box, scale) / _LEAST_SHRINK)
+        return min(max(math.floor(math.log2(shrink) + 1e-9), 0), 15)
+
+    def warp(self, framing: Framing, lens_arrays: Arrays) -> Warp:
+        """`lens_arrays` has the view's intrinsics, if it has any."""
+        if self.perspective:
+            camera = Camera.at_origin(lens_arrays)
+            if not cameras.is_intrinsic(camera.K):
+                raise UsageError("a perspective crop needs the camera's intrinsics. Leave the row out with where().")
+            return PerspectiveWarp(framing, camera)
+        if "focal" in lens_arrays:
+            focal = lens_arrays["focal"].ravel().tolist()
+            if min(focal) > 0:
+                return AffineWarp(framing, aspect=focal[0] / focal[-1])
+        return AffineWarp(framing)
 
     def box_of(self, geometry: Geometry, arrays: Arrays) -> Box | None:
-        """Around the keypoints or boxes of all instances. None if they mark no area."""
-        if self.box == "bbox":
-            boxes = views.corners(geometry, arrays)
-            points = boxes[(boxes[:, 2:] > boxes[:, :2]).all(1)].reshape(-1, 2)
-        elif self.box == "keypoints" and "keypoints2d" in arrays:
-            points = arrays["keypoints2d"]
-            if points.ndim > 2 or points.shape[-1] > 2 or "visible" in arrays:
-                points = points[views.flagged(points, 2, arrays.get("visible"))]
+        """The box around the keypoints or the boxes of all instances. None if they mark no area."""
+        if self.box == "bbox" and "bbox" in arrays:
+            x, y = _corner_coordinates(geometry, arrays["bbox"])
+        elif self.box == "keypoints" and ("keypoints2d" in arrays or not geometry.keypoints2d):
+            x, y = _visible_coordinates(cameras.with_keypoints2d(geometry, arrays))
         else:
             return None
-        x, y, *_ = points.T.tolist()
         if -1 in x or not math.isfinite(sum(x) + sum(y)):
-            x, y, *_ = points[np.isfinite(points[:, :2]).all(1) & (points[:, :2] != -1).any(1)].T.tolist()
+            points = [point for point in zip(x, y, strict=True) if point != (-1, -1) and math.isfinite(sum(point))]
+            x, y = [point[0] for point in points], [point[1] for point in points]
         if not x:
             return None
         left, top, right, bottom = min(x), min(y), max(x), max(y)
-        return (left, top, right, bottom) if 0 < right - left + bottom - top < math.inf else None
+        return (left, top, right, bottom) if right > left or bottom > top else None
 
 
-class Warp(NamedTuple):
-    """From source pixels to those of a crop, both with their centres at `center`."""
-
-    affine: tuple[float, ...]
-    mirrored: bool
-    center: float
-    width: int
-    height: int
-
-    def matrix(self) -> np.ndarray:
-        return np.array((*self.affine, 0.0, 0.0, 1.0)).reshape(3, 3)
-
-    def camera(self, K: np.ndarray | None) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """K' and the upper left of G, where A K = K' G. G turns, and perhaps mirrors, OpenCV's camera space."""
-        a, b, e, c, d, f = self.affine
-        k, skew, x, low, m, y, *last = (1, 0, 0, 0, 1, 0, 0, 0, 1) if K is None else K.ravel().tolist()
-        sign, w = -1 if self.mirrored else 1, last[2]
-        p, q, r, s = sign * (a * k + b * low), a * skew + b * m, sign * (c * k + d * low), c * skew + d * m
-        length = math.copysign(math.hypot(r, s), m) or math.nan
-        cos, sin = s / length, r / length
-        new = p * cos - q * sin, p * sin + q * cos, a * x + b * y + e * w, 0, length, c * x + d * y + f * w, *last
-        return new, (sign * cos, -sin, sign * sin, cos)
-
-    def apply(self, geometry: Geometry, arrays: Arrays, K: np.ndarray | None) -> Arrays:
-        """The values that change, in their own shapes and conventions. Floats keep their dtypes."""
-        moved = self._points(geometry, arrays)
-        if K is not None or geometry.keypoints3d or geometry.R or geometry.t or geometry.extrinsics:
-            moved |= self._scene(geometry, arrays, K)
-        for role, new in moved.items():
-            if new.shape != (old := arrays[role]).shape or new.dtype is not old.dtype:
-                moved[role] = new.reshape(old.shape).astype(old.dtype if old.dtype.kind == "f" else new.dtype)
-        (a, b, e, c, d, f), half = self.affine, self.center
-        by_index = np.array((a, b, e + (a + b - 1) * half, c, d, f + (c + d - 1) * half)).reshape(2, 3)
-        for role, array in arrays.items():
-            if role not in moved and role.startswith(PICTURES):
-                moved[role] = _picture(array, by_index, (self.width, self.height), role == "image", role)
-        return moved
-
-    def _points(self, geometry: Geometry, arrays: Arrays) -> Arrays:
-        a, b, e, c, d, f = self.affine
-        moved, visible = {}, arrays.get("visible")
-        if (old := arrays.get("keypoints2d")) is not None:
-            affine = np.array((a, c, b, d, e, f)).reshape(3, 2)
-            place = old[..., :2].dot(affine[:2]) + affine[2]
-            moved["keypoints2d"] = new = place if old.shape[-1] == 2 else np.concatenate((place, old[..., 2:]), -1)
-            if new.shape[-1] > 2 or visible is not None:
-                place = place + (0.5 - self.center)
-                outside = ((place < 0) | (place > (self.width, self.height))).any(-1)
-                new[outside, 2:] = 0
-                if visible is not None:
-                    moved["visible"] = visible.reshape(outside.shape) * ~outside
-            _keep_unlabelled(new, old, 2, visible)
-        elif visible is not None:
-            joints = arrays.get("keypoints3d")
-            moved["visible"] = visible if joints is None else visible.reshape(joints.shape[:-1])
-        for role, new in moved.items() if self.mirrored and geometry.flip_pairs else ():
-            moved[role] = _swapped(new, geometry, -1 if role == "visible" else -2)
-        if "bbox" in arrays:
-            boxes = arrays["bbox"].astype(float).reshape(-1, arrays["bbox"].shape[-1])
-            for box, (left, top, right, bottom) in zip(boxes, views.corners(geometry, arrays).tolist(), strict=True):
-                x, y, w, h = (left + right) / 2, (top + bottom) / 2, right - left, bottom - top
-                w, h = abs(a) * w + abs(b) * h, abs(c) * w + abs(d) * h
-                x, y = a * x + b * y + e - w / 2, c * x + d * y + f - h / 2
-                if left or top or right or bottom:
-                    box[:4] = (x, y, w, h) if geometry.bbox_format == "xywh" else (x, y, x + w, y + h)
-            moved["bbox"] = boxes
-        return moved
-
-    def _scene(self, geometry: Geometry, arrays: Arrays, K: np.ndarray | None) -> Arrays:
-        """A mirror also mirrors the world in x, or R would be no rotation."""
-        new_K, (a, b, c, d) = self.camera(arrays.get("K", K))
-        moved: Arrays = {"K": np.array(new_K, float).reshape(3, 3)} if "K" in arrays else {}
-        if "distortion" in arrays:
-            moved["distortion"] = new = arrays["distortion"].astype(float).ravel()
-            new[3], new[2] = a * new[3] + b * new[2], c * new[3] + d * new[2]
-        across = AXES[geometry.axes][0] * AXES[geometry.axes][1]
-        turn = np.array((a, across * b, 0.0, across * c, d, 0.0, 0.0, 0.0, 1.0)).reshape(3, 3)
-        inward = geometry.direction == "world_to_camera"
-
-        def rotation(R: np.ndarray) -> np.ndarray:
-            transposed = inward == geometry.on_row_vectors
-            new = turn.dot(R.T if transposed else R)
-            new = new.dot(_MIRROR) if self.mirrored else new
-            return np.ascontiguousarray(new.T) if transposed else new
-
-        def translation(t: np.ndarray) -> np.ndarray:
-            return np.asarray(turn.dot(t) if inward else _MIRROR.dot(t) if self.mirrored else t * 1.0)
-
-        if "R" in arrays:
-            moved["R"] = rotation(arrays["R"].reshape(3, 3))
-        if "t" in arrays:
-            moved["t"] = translation(arrays["t"].ravel())
-        if "extrinsics" in arrays:
-            moved["extrinsics"] = arrays["extrinsics"].astype(float)
-            R, t = cameras.parts(geometry, moved["extrinsics"])
-            R[:], t[:] = rotation(R), translation(t)
-        if (old := arrays.get("keypoints3d")) is not None:
-            new = old if old.dtype.kind == "f" else old.astype(float)
-            if geometry.points == "camera" or self.mirrored:
-                new = old.astype(float)
-                new[..., :3] = new[..., :3].dot(turn.T if geometry.points == "camera" else _MIRROR)
-                _keep_unlabelled(new, old, 3, None)
-            moved["keypoints3d"] = _swapped(new, geometry, -2) if self.mirrored else new
-        return moved
+def _corner_coordinates(geometry: Geometry, stored: np.ndarray) -> tuple[list[float], list[float]]:
+    x: list[float] = []
+    y: list[float] = []
+    for left, top, right, bottom, *_ in stored.reshape(-1, stored.shape[-1]).tolist():
+        if geometry.bbox_format == "xywh":
+            right, bottom = left + right, top + bottom
+        if right > left and bottom > top:
+            x += left, right
+            y += top, bottom
+    return x, y
 
 
-def _keep_unlabelled(new: np.ndarray, old: np.ndarray, dimensions: int, visible: np.ndarray | None) -> None:
-    if not {0, -1}.isdisjoint(old[..., 0].ravel().tolist()):
-        absent = ~views.labelled(old, dimensions, visible)
-        new[absent] = old[absent]
+def _visible_coordinates(arrays: Arrays) -> tuple[list[float], list[float]]:
+    points = arrays.get("keypoints2d")
+    if points is None:
+        return [], []
+    if points.ndim > 2 or points.shape[-1] > 2 or "visible" in arrays:
+        points = points[views.flagged(points, 2, arrays.get("visible"))]
+    x, y, *_ = points.T.tolist()
+    return x, y
 
 
-def _swapped(values: np.ndarray, geometry: Geometry, axis: int) -> np.ndarray:
-    return values.take(flip_order(geometry.flip_pairs or (), values.shape[axis]), axis) if values.size else values
+def as_box(value: Any) -> Box | None:
+    """What a box function returned."""
+    if value is None:
+        return None
+    try:
+        left, top, right, bottom = np.asarray(value, float).ravel().tolist()
+    except (TypeError, ValueError):
+        raise UsageError(f"the box function must give x0, y0, x1, y1 or None, and gave {value!r}.") from None
+    if not (right >= left and bottom >= top and 0 < right - left + bottom - top < math.inf):
+        raise UsageError(f"the box function gave {value!r}, which is no area from (x0, y0) to (x1, y1).")
+    return left, top, right, bottom
 
 
-@functools.lru_cache(maxsize=64)
-def flip_order(pairs: tuple[tuple[int, int], ...], joints: int) -> np.ndarray:
-    order = np.arange(joints)
-    for left, right in pairs:
-        order[left], order[right] = right, left
-    return order
+def moved(move: Move, keys: Iterable[Key]) -> Arrays:
+    """The new values of these fields, in their stored shapes. Floats keep their dtypes."""
+    new_values = {}
+    for key in keys:
+        stored, role = move.arrays.get(key), roles.of(key)
+        if stored is None or role.move is None:
+            continue
+        new = role.move(move, key, stored)
+        if not role.is_picture:
+            if new.shape != stored.shape:
+                new = new.reshape(stored.shape)
+            if new.dtype is not stored.dtype and stored.dtype.kind == "f":
+                new = new.astype(stored.dtype)
+        new_values[key] = new
+    return new_values
 
 
-def _picture(array: np.ndarray, matrix: np.ndarray, size: tuple[int, int], smooth: bool, role: str = "") -> np.ndarray:
-    """What is outside the source is 0."""
-    cv2 = opencv()
-    if array.dtype in _WARPED_AS_THEY_ARE and (array.ndim == 2 or array.shape[2] in (3, 4)):
-        out = canvas(role, (*size[::-1], *array.shape[2:]), array.dtype) if role and (canvas := CANVAS.get()) else None
-        return cv2.warpAffine(array, matrix, size, out, flags=cv2.INTER_LINEAR if smooth else cv2.INTER_NEAREST)
-    if smooth and array.dtype.kind != "b":
-        bands = np.moveaxis(np.atleast_3d(array), 2, 0)
-        new = np.stack([_picture(band.astype(float), matrix, size, True) for band in bands], 2)
-        return (
-            (new if array.dtype.kind == "f" else new.round()).astype(array.dtype).reshape(size[::-1] + array.shape[2:])
+def _check_mirror(geometry: Geometry, fields: dict[Key, str]) -> None:
+    if geometry.keypoints2d or geometry.keypoints3d:
+        _check_flip_pairs(geometry)
+    if "body_pose" in fields and geometry.pairs_of("body_pose") is None:
+        raise UsageError(
+            f"A flip must swap the left and right joints of {geometry.body_pose}. Declare them, counted from 0 "
+            f"without the root, as in pairs={{{geometry.body_pose!r}: [(0, 1), (3, 4)]}}."
         )
-    # OpenCV lacks this dtype or this number of channels, so it warps the numbers of the pixels.
-    count = array.shape[0] * array.shape[1]
-    numbered = np.arange(1, count + 1, dtype=np.uint32).view(np.uint8).reshape(*array.shape[:2], 4)
-    places = _picture(numbered, matrix, size, False).view(np.uint32)[..., 0]
-    new = array.reshape(count, *array.shape[2:])[places.astype(np.intp) - 1]
-    new[places == 0] = 0
-    return np.asarray(new)
+    items = [key for key in fields if roles.of(key).swaps == "items"]
+    if without_pairs := [fields[key] for key in items if geometry.pairs_of(key) is None]:
+        warn(
+            f"A flip mirrors the points of {abbreviate(without_pairs)}, but does not swap left and right ones. Declare "
+            f"which those are, or pairs={{{without_pairs[0]!r}: []}} if their order has no meaning."
+        )
+
+
+def _check_flip_pairs(geometry: Geometry) -> None:
+    pairs = geometry.flip_pairs
+    known = joint_names.pairs_by_name(geometry.joints) if pairs is None else pairs
+    if lonely := joint_names.unpaired(geometry.joints, known):
+        raise UsageError(
+            f"A flip must swap left and right joints, and flip_pairs has no twin for {abbreviate(lonely)}. Declare "
+            "all pairs. Pair a joint with itself if it has no twin."
+        )
+    if pairs is None:
+        guess = joint_names.guess_flip_pairs(geometry.joints)
+        remedy = (
+            f"The names suggest flip_pairs={guess}." if guess else "Declare them, or flip_pairs=[] if there are none."
+        )
+        raise UsageError(f"A flip must swap left and right joints, and the geometry has no flip_pairs. {remedy}")
+
+
+def _check_turn(geometry: Geometry, fields: dict[Key, str]) -> None:
+    """Points in the world stay where they are, so something else must hold the turn."""
+    if geometry.R or geometry.extrinsics:
+        return
+    spatial = ("keypoints3d", "points3d", "body_orient", "body_translation")
+    in_world = [field for key, field in fields.items() if geometry.points == "world" and roles.of(key).name in spatial]
+    if geometry.t or (geometry.has_intrinsics and in_world):
+        raise UsageError("A rotation turns the camera, and the geometry has no R. Declare it, or points='camera'.")
+    if in_world:
+        warn(
+            f"The geometry has no camera and takes {abbreviate(in_world)} for world space, so a rotation turns the "
+            "image and leaves them alone. Declare points='camera' if they are in camera space, or else the camera."
+        )
+
+
+def _number(name: str, value: Any, kind: type, low: float, high: float, wanted: str) -> Any:
+    if not _is_within(value, kind, low, high):
+        raise UsageError(f"{name} is {value!r}, but must be {wanted}.")
+    return value
+
+
+def _two_numbers(name: str, value: Any, kind: type, low: float, high: float, wanted: str) -> tuple[Any, ...]:
+    """One number stands for both."""
+    both = tuple(value) if np.ndim(value) else (value, value)
+    if len(both) != 2 or not all(_is_within(item, kind, low, high) for item in both):
+        raise UsageError(f"{name} is {value!r}, but must be {wanted}.")
+    return both
+
+
+def _is_within(value: Any, kind: type, low: float, high: float) -> bool:
+    is_of_kind = isinstance(value, kind)
+    return bool(is_of_kind and low <= value <= high)

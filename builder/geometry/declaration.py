@@ -7,33 +7,99 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import UsageError, abbreviate, one_of
-from .roles import LISTS, ROLES
+import numpy as np
 
-AXES = {"opencv": (1, 1, 1), "opengl": (1, -1, -1), "pytorch3d": (-1, -1, 1)}  # The signs that lead to OpenCV's.
+from ..codecs.fields import pick
+from ..errors import UsageError, abbreviate, one_of
+from . import bodies, cameras, roles, shapes
+from .arrays import Item, Key, role_name
+from .roles import ROLES
+
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "axes": tuple(AXES),
+    "axes": tuple(cameras.AXES),
     "direction": ("world_to_camera", "camera_to_world"),
     "row_vectors": (None, False, True),
     "points": ("world", "camera"),
     "pixel_center": (0.0, 0.5),
     "depth_kind": ("z", "distance"),
     "bbox_format": ("xywh", "xyxy"),
+    "third_column": (None, "visibility", "depth"),
+    "normal_axes": (None, *cameras.AXES),
+    "body_mirror": tuple(bodies.MIRRORS),
 }
+DEFAULT_TOLERANCE = 1.0
 Pairs = Sequence[Sequence[int | str]]
+
+
+class FieldPairs(dict[str, tuple[tuple[int, int], ...]]):
+    """The value of `Geometry.pairs`. It has a hash, as the geometry must."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Geometry:
-    """The roles of a set's fields, its conventions, and its skeleton. docs/geometry.md describes each argument.
+    """The roles of a set's fields, its conventions, and its skeleton. docs/geometry.md has the shapes.
 
-    A role names a field, such as "rgb" or "npz.K". `bones` and `flip_pairs` take joints by number, from 0, or by name.
+    A role names a field, such as "rgb" or "npz.K". Every argument is optional.
+
+    Args:
+        image: The picture that is drawn on and exported.
+        masks: Pictures of ids, in which 0 is the background.
+        depth: A depth map.
+        images: More pictures that are interpolated, such as albedo.
+        normals: Normal maps, in camera space.
+        K: The intrinsic matrix.
+        focal: The focal length in pixels. With `center`, it takes the place of `K`.
+        center: The principal point.
+        R: The camera's rotation, as a matrix or a rotation vector.
+        t: The camera's translation.
+        extrinsics: One matrix in the place of `R` and `t`.
+        distortion: OpenCV's 4, 5, 8, 12 or 14 coefficients.
+        keypoints2d: The joints in pixels.
+        keypoints3d: The joints in space.
+        visible: 0 for each joint that is not visible.
+        points2d: More points in pixels, such as face landmarks.
+        points3d: More points in the frame of `keypoints3d`, such as vertices.
+        bbox: The box of each instance.
+        body_orient: The global rotation of a body model, in the frame of `keypoints3d`.
+        body_pose: The rotations of its joints, without the root's.
+        body_translation: Its translation.
+        body_root: The root's number or name among the keypoints, or a field with its rest position.
+        crowd: True for each instance that is a crowd.
+        per_instance: Other fields with an item for each instance.
+        unchanged: Fields that look geometric, but that a crop rightly leaves alone.
+        axes: Those of camera space: "opencv", "opengl" or "pytorch3d".
+        direction: Of the extrinsics: "world_to_camera" or "camera_to_world".
+        row_vectors: Whether R acts as `X R`. By default it does only for PyTorch3D's axes.
+        points: The frame of 3D points and of the body: "world" or "camera".
+        pixel_center: Both coordinates of the first pixel's centre: 0 or 0.5.
+        depth_kind: "z", or "distance" along the ray.
+        depth_scale: What depth is multiplied by to be in the unit of `t`.
+        bbox_format: "xywh" or "xyxy".
+        third_column: What 2D points with three columns have there: "visibility" or "depth". By default it is a
+            visibility, and `check` and `crop` object if it looks like none.
+        normal_axes: The axes of the normal maps, if they are not `axes`.
+        body_mirror: The axis of the body model that leads from right to left: "x" for SMPL, "y" for SMAL.
+        joints: The names of the keypoints.
+        bones: Pairs of joints, by name or by number from 0.
+        flip_pairs: The joints that a mirror swaps. None means not known, and [] that no joint has a twin.
+        pairs: For other fields, what a mirror swaps: their items from 0, or the ids of a mask.
+        tolerance: How many pixels a keypoint may be off, for `check` and the viewer. The default is 1.
+
+    Raises:
+        UsageError: An argument is of the wrong kind, or contradicts another.
     """
 
     image: str | None = None
     masks: Sequence[str] = ()
     depth: str | None = None
+    images: Sequence[str] = ()
+    normals: Sequence[str] = ()
     K: str | None = None
+    focal: str | None = None
+    center: str | None = None
     R: str | None = None
     t: str | None = None
     extrinsics: str | None = None
@@ -41,65 +107,219 @@ class Geometry:
     keypoints2d: str | None = None
     keypoints3d: str | None = None
     visible: str | None = None
+    points2d: Sequence[str] = ()
+    points3d: Sequence[str] = ()
     bbox: str | None = None
+    body_orient: str | None = None
+    body_pose: str | None = None
+    body_translation: str | None = None
+    body_root: int | str | None = None
     crowd: str | None = None
     per_instance: Sequence[str] = ()
+    unchanged: Sequence[str] = ()
     axes: str = "opencv"
     direction: str = "world_to_camera"
-    row_vectors: bool | None = None  # None: as is usual for the axes, so only for PyTorch3D's.
+    row_vectors: bool | None = None
     points: str = "world"
     pixel_center: float = 0.0
     depth_kind: str = "z"
     depth_scale: float = 1.0
     bbox_format: str = "xywh"
+    third_column: str | None = None
+    normal_axes: str | None = None
+    body_mirror: str = "x"
     joints: Sequence[str] = ()
     bones: Pairs = ()
-    flip_pairs: Pairs | None = None  # None: not known. Empty: no joint has a twin.
+    flip_pairs: Pairs | None = None
+    pairs: Mapping[str, Pairs] = dataclasses.field(default_factory=FieldPairs)
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             one_of(name, getattr(self, name), choices)
-        scale = self.depth_scale
-        if isinstance(scale, bool) or not isinstance(scale, numbers.Real) or not 0 < float(scale) < math.inf:
-            raise UsageError(f"depth_scale is {scale!r}, but must be a number above 0, such as 0.001 for millimetres.")
-        plain: dict[str, Any] = {name: _texts(name, getattr(self, name)) for name in (*LISTS, "joints")}
-        plain |= {"pixel_center": float(self.pixel_center), "depth_scale": float(scale)}
-        for name in ("bones", "flip_pairs")[: 1 + (self.flip_pairs is not None)]:
-            plain[name] = tuple(_pair(name, pair, plain["joints"]) for pair in _items(name, getattr(self, name)))
-        for name, value in plain.items():
-            object.__setattr__(self, name, value)
-        fields = list(self.fields().values())
-        if wrong := [field for field in fields if not isinstance(field, str) or not field]:
-            raise UsageError(f"A role takes the name of a field, such as 'npz.K', and {wrong[0]!r} is none.")
-        if twice := [field for field in fields if fields.count(field) > 1]:
-            raise UsageError(f"The field {twice[0]} has two roles. Give it one.")
+        self._settle_numbers()
+        self._settle_skeleton()
+        self._settle_roles()
+        self._settle_pairs()
+
+    def _set(self, name: str, value: Any) -> None:
+        """Arguments are stored in one hashable form, so that equal geometries compare equal."""
+        object.__setattr__(self, name, value)
+
+    def _settle_numbers(self) -> None:
+        if not _is_number(self.depth_scale) or not 0 < self.depth_scale < math.inf:
+            raise UsageError(
+                f"depth_scale is {self.depth_scale!r}, but must be a number above 0, such as 0.001 for millimetres."
+            )
+        self._set("depth_scale", float(self.depth_scale))
+        self._set("pixel_center", float(self.pixel_center))
+        if self.tolerance is not None:
+            if not _is_number(self.tolerance) or not 0 <= self.tolerance < math.inf:
+                raise UsageError(f"tolerance is {self.tolerance!r}, but must be a number of pixels, 0 or more.")
+            self._set("tolerance", float(self.tolerance))
+
+    def _settle_skeleton(self) -> None:
+        joints = _texts("joints", self.joints)
+        self._set("joints", joints)
+        self._set("bones", _pairs("bones", self.bones, joints))
+        if self.flip_pairs is not None:
+            self._set("flip_pairs", _twins("flip_pairs", self.flip_pairs, joints))
+        root: Any = self.body_root
+        if isinstance(root, str) and root in joints:
+            self._set("body_root", joints.index(root))
+        elif root is not None and not isinstance(root, str):
+            if isinstance(root, bool) or not _is_index(root, len(joints)):
+                raise UsageError(f"body_root is {root!r}, but must be a joint's name or its number from 0, or a field.")
+            self._set("body_root", int(root))
+
+    def _settle_roles(self) -> None:
+        for role in ROLES.values():
+            if role.takes_list:
+                value = getattr(self, role.name)
+                self._set(role.name, _texts(role.name, [value] if isinstance(value, str) else value))
+        seen = set()
+        for key, field in self.fields().items():
+            if not isinstance(field, str) or not field:
+                raise UsageError(f"A role takes the name of a field, such as 'npz.K', and {field!r} is none.")
+            # A field that has an item for each instance may also be one that a crop leaves alone.
+            if role_name(key) == "unchanged" and field in self.per_instance:
+                continue
+            if field in seen:
+                raise UsageError(f"The field {field} has two roles. Give it one.")
+            seen.add(field)
         if self.extrinsics and (self.R or self.t):
             raise UsageError("Give either extrinsics, or R and t.")
-        flipped = [joint for pair in self.flip_pairs or () for joint in pair]
-        if len(set(flipped)) < len(flipped):
-            raise UsageError(f"flip_pairs has a joint twice: {self.flip_pairs}. List each pair once.")
+        if self.K and (self.focal or self.center):
+            raise UsageError("Give either K, or focal and center.")
+        if bool(self.focal) != bool(self.center):
+            raise UsageError("focal and center take the place of K together. Give both.")
 
-    def fields(self) -> dict[str, str]:
-        """Each role's field. The items of a list have roles such as "masks 0"."""
-        found = {role: field for role in ROLES if role not in LISTS and (field := getattr(self, role)) is not None}
-        return found | {f"{role} {at}": field for role in LISTS for at, field in enumerate(getattr(self, role))}
+    def _settle_pairs(self) -> None:
+        if not isinstance(self.pairs, Mapping):
+            raise UsageError(f"pairs maps fields to lists of pairs, as in {{'seg': [(3, 4)]}}, not {self.pairs!r}.")
+        swaps = {field: roles.of(key).swaps for key, field in self.fields().items()}
+        settled = FieldPairs()
+        for field, given in self.pairs.items():
+            if not swaps.get(field):
+                raise UsageError(
+                    f"pairs names {field!r}, which has no role that a mirror swaps. List it under masks, points2d or "
+                    "points3d, or as body_pose."
+                )
+            pairs = _twins(f"pairs[{field!r}]", given, self.joints if swaps[field] == "joints" else ())
+            if swaps[field] == "ids" and any(0 in pair for pair in pairs):
+                raise UsageError(f"pairs[{field!r}] has the id 0, which is the background of a mask.")
+            if swaps[field] != "joints":
+                settled[field] = pairs
+            elif self.flip_pairs in (None, pairs):
+                self._set("flip_pairs", pairs)
+            else:
+                raise UsageError(f"The pairs of {field} are those of the joints. Give them once, as flip_pairs.")
+        self._set("pairs", settled)
 
-    def with_fields(self, fields: Mapping[str, str]) -> "Geometry":
-        """The same conventions and skeleton, with just these roles."""
-        roles: dict[str, Any] = {role: fields.get(role) for role in ROLES}
-        roles |= {role: [field for key, field in fields.items() if key.startswith(role)] for role in LISTS}
-        return dataclasses.replace(self, **roles)
+    def project(self, row: Mapping[str, Any]) -> np.ndarray:
+        """Project a row's 3D keypoints with its camera and lens.
+
+        Args:
+            row: A view, pose or clip with the fields that this geometry names, as stored or cropped.
+
+        Returns:
+            The pixels as (J, 2), after an axis for views or frames and one for instances if the row has those. A joint
+            is NaN if it has no position, is behind the camera, or is outside what the lens covers.
+
+        Raises:
+            UsageError: The geometry or the row lacks the 3D keypoints or a part of the camera.
+        """
+        if not self.keypoints3d or not self.has_intrinsics:
+            raise UsageError("project needs the roles keypoints3d, and K or focal and center.")
+        needed: dict[Key, str] = {key: field for key, field in self.fields().items() if key in roles.KEYPOINT_ROLES}
+        items = row.get("views", row.get("frames"))
+        if type(items) is not list:
+            return self._project_view(row, needed)
+        # In a pose row, a column is a plain list if it has an item for each view.
+        views = [
+            {name: value[at] if type(value) is list else value for name, value in row.items()}
+            for at in range(len(items))
+        ]
+        return np.stack([self._project_view(view, needed) for view in views])
+
+    def _project_view(self, row: Mapping[str, Any], fields: Mapping[Key, str]) -> np.ndarray:
+        arrays = shapes.shaped(self, {key: pick(dict(row), field) for key, field in fields.items()}, set())
+        needed = ["keypoints3d", *cameras.LENS_ROLES, *(cameras.POSE_ROLES if self.points == "world" else ())]
+        if lacking := [fields[role] for role in needed if role in fields and role not in arrays]:
+            raise UsageError(f"The row has no {abbreviate(lacking)}, which project needs.")
+        pixels = cameras.projected(self, arrays)
+        assert pixels is not None
+        return pixels
+
+    def fields(self) -> dict[Key, str]:
+        """The field of each role that is set. The fields of a role that takes a list are under (role, number)."""
+        fields: dict[Key, str] = {}
+        for role in ROLES.values():
+            value = getattr(self, role.name)
+            if role.takes_list:
+                fields |= {Item(role.name, number): field for number, field in enumerate(value)}
+            elif value is not None and not (role.name == "body_root" and isinstance(value, int)):
+                fields[role.name] = value
+        return fields
+
+    def with_fields(self, fields: Mapping[Key, str]) -> "Geometry":
+        """The same conventions and skeleton with just these roles, given as `fields` gives them."""
+        changes: dict[str, Any] = {}
+        for role in ROLES.values():
+            named = [field for key, field in fields.items() if role_name(key) == role.name]
+            changes[role.name] = named if role.takes_list else next(iter(named), None)
+        if isinstance(self.body_root, int) and "body_root" not in fields:
+            changes["body_root"] = self.body_root
+        if not (changes["focal"] and changes["center"]):
+            changes["focal"] = changes["center"] = None
+        own = self.fields()
+        changes["pairs"] = {field: self.pairs[own[key]] for key, field in fields.items() if own.get(key) in self.pairs}
+        return dataclasses.replace(self, **changes)
+
+    def pairs_of(self, key: Key) -> Any:
+        """What a mirror swaps in the field of this role, or None if that is not declared."""
+        if isinstance(key, Item):
+            return self.pairs.get(getattr(self, key.role)[key.number])
+        if ROLES[key].swaps == "joints":
+            return self.flip_pairs
+        return self.pairs.get(getattr(self, key))
 
     @property
     def on_row_vectors(self) -> bool:
+        """`row_vectors`, with its default filled in."""
         return self.axes == "pytorch3d" if self.row_vectors is None else self.row_vectors
 
+    @property
+    def pixel_tolerance(self) -> float:
+        """`tolerance`, with its default filled in."""
+        return DEFAULT_TOLERANCE if self.tolerance is None else self.tolerance
+
+    @property
+    def has_intrinsics(self) -> bool:
+        """Whether K is declared, in either form."""
+        return bool(self.K or self.focal)
+
+    @property
+    def has_keypoints2d(self) -> bool:
+        """Whether 2D keypoints are stored, or can be projected."""
+        return bool(self.keypoints2d or (self.keypoints3d and self.has_intrinsics))
+
     def as_dict(self) -> dict[str, Any]:
-        """As JSON values, which is how a manifest stores it."""
-        return {name: _listed(value) for name, value in vars(self).items()}
+        """Every argument, as JSON values."""
+        return {name: _as_json(value) for name, value in vars(self).items()}
+
+    def as_stored(self) -> dict[str, Any]:
+        """The arguments that differ from their defaults, as JSON values. This is what a manifest holds."""
+        defaults = Geometry().as_dict()
+        return {name: value for name, value in self.as_dict().items() if value != defaults[name]}
 
     @classmethod
     def from_dict(cls, values: Any) -> "Geometry":
+        """The inverse of `as_dict` and `as_stored`.
+
+        Raises:
+            UsageError: A key is no argument, or a value is wrong.
+        """
         known = [field.name for field in dataclasses.fields(cls)]
         if not isinstance(values, Mapping):
             raise UsageError("A geometry is a mapping from roles to fields, with lines such as `K: npz.K`.")
@@ -110,29 +330,36 @@ class Geometry:
         return cls(**{key: value for key, value in values.items() if value is not None})
 
     def described(self) -> list[tuple[str, str]]:
-        """The roles, the conventions that bear on them, and the skeleton, as text."""
-        posed = self.R or self.t or self.extrinsics
-        bearing = {
-            "axes": posed or self.points == "camera",
-            "direction": posed,
-            "row_vectors": posed and self.row_vectors is not None,
-            "points": self.keypoints3d,
-            "pixel_center": self.K or self.keypoints2d or self.bbox,
+        """The roles, the conventions that bear on them, and the skeleton, as names and texts."""
+        is_posed = self.R or self.t or self.extrinsics
+        has_body = self.body_orient or self.body_pose or self.body_translation
+        bears = {
+            "axes": is_posed or self.points == "camera" or self.normals,
+            "direction": is_posed,
+            "row_vectors": is_posed and self.row_vectors is not None,
+            "points": self.keypoints3d or self.points3d or has_body,
+            "pixel_center": self.has_intrinsics or self.keypoints2d or self.points2d or self.bbox,
             "depth_kind": self.depth,
             "depth_scale": self.depth,
             "bbox_format": self.bbox,
+            "body_root": self.body_root is not None,
+            "body_mirror": self.body_orient or self.body_pose,
+            "tolerance": self.tolerance is not None,
         }
-        lines = []
-        for name, value in vars(self).items():
-            if bearing.get(name, value):
-                items = value if isinstance(value, tuple) else [value]
-                lines.append((name, ", ".join("{}-{}".format(*n) if type(n) is tuple else str(n) for n in items)))
-        return lines
+        return [(name, _as_text(value)) for name, value in vars(self).items() if bears.get(name, value)]
 
     def differences(self, other: "Geometry") -> list[str]:
-        """What both say, and not alike. Poses with these two cannot be in one set."""
-        ours, theirs = (dict(dataclasses.replace(n, row_vectors=n.on_row_vectors).described()) for n in (self, other))
+        """The arguments that both set, and not alike. Poses with two such geometries cannot be in one set."""
+        ours = dict(dataclasses.replace(self, row_vectors=self.on_row_vectors).described())
+        theirs = dict(dataclasses.replace(other, row_vectors=other.on_row_vectors).described())
         return [name for name, text in ours.items() if theirs.get(name, text) != text]
+
+    def merged_into(self, stored: "Geometry") -> "Geometry":
+        """A stored geometry with what this one adds to it. The two must have no `differences`."""
+        added = {name: getattr(self, name) for name, _ in self.described()}
+        if stored.flip_pairs is None:
+            added["flip_pairs"] = self.flip_pairs
+        return dataclasses.replace(stored, **added)
 
 
 def checked(geometry: Any) -> Geometry:
@@ -141,28 +368,60 @@ def checked(geometry: Any) -> Geometry:
     return geometry
 
 
-def _listed(value: Any) -> Any:
-    return list(map(_listed, value)) if isinstance(value, tuple) else value
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    return list(map(_as_json, value)) if isinstance(value, tuple) else value
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, dict):
+        return "; ".join(f"{field}: {_as_text(pairs) or 'none'}" for field, pairs in sorted(value.items()))
+    if isinstance(value, tuple):
+        return ", ".join(f"{item[0]}-{item[1]}" if isinstance(item, tuple) else item for item in value)
+    return str(value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _is_index(value: Any, count: int) -> bool:
+    """A `count` of 0 means that it is not known."""
+    return isinstance(value, numbers.Integral) and 0 <= int(value) < (count or math.inf)
 
 
 def _items(name: str, value: Any) -> list[Any]:
-    if isinstance(value, (str, Mapping)) or not isinstance(value, (Iterable, type(None))):
+    if value is None:
+        return []
+    if isinstance(value, (str, Mapping)) or not isinstance(value, Iterable):
         raise UsageError(f"{name} takes a list, and {value!r} is none.")
-    return [] if value is None else list(value)
+    return list(value)
 
 
 def _texts(name: str, value: Any) -> tuple[str, ...]:
-    items = [value] if isinstance(value, str) and name in LISTS else _items(name, value)
+    items = _items(name, value)
     if wrong := [item for item in items if not isinstance(item, str)]:
         raise UsageError(f"{name} takes a list of names, and {wrong[0]!r} is no text. In YAML, put it in quotes.")
     return tuple(map(str, items))
 
 
-def _pair(name: str, pair: Any, joints: tuple[str, ...]) -> tuple[int, int]:
-    ends = list(pair) if isinstance(pair, Iterable) and not isinstance(pair, str) else []
-    ends = [joints.index(end) if isinstance(end, str) and joints.count(end) == 1 else end for end in ends]
-    most = len(joints) or math.inf
-    if len(ends) != 2 or not all(isinstance(end, numbers.Integral) and 0 <= int(end) < most for end in ends):
-        count = f" to {len(joints) - 1}" if joints else ""
-        raise UsageError(f"{name} has {pair!r}, but takes pairs of joints: their names, or numbers from 0{count}.")
-    return int(ends[0]), int(ends[1])
+def _pairs(name: str, value: Any, joints: Sequence[str]) -> tuple[tuple[int, int], ...]:
+    pairs = []
+    for pair in _items(name, value):
+        ends = list(pair) if isinstance(pair, Iterable) and not isinstance(pair, str) else []
+        ends = [joints.index(end) if isinstance(end, str) and joints.count(end) == 1 else end for end in ends]
+        if len(ends) != 2 or not all(_is_index(end, len(joints)) for end in ends):
+            allowed = f"joints: their names, or numbers from 0 to {len(joints) - 1}" if joints else "numbers from 0"
+            raise UsageError(f"{name} has {pair!r}, but takes pairs of {allowed}.")
+        pairs.append((int(ends[0]), int(ends[1])))
+    return tuple(pairs)
+
+
+def _twins(name: str, value: Any, joints: Sequence[str]) -> tuple[tuple[int, int], ...]:
+    """Pairs in which nothing has two twins. A joint that is paired with itself has none."""
+    pairs = _pairs(name, value, joints)
+    ends = [end for pair in pairs for end in set(pair)]
+    if len(set(ends)) < len(ends):
+        raise UsageError(f"{name} has a joint twice: {pairs}. List each pair once.")
+    return pairs

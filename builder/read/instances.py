@@ -1,4 +1,4 @@
-"""A row for each person or animal of a view. Making the table reads the keypoints and boxes, to count them."""
+"""A row for each person or animal. Making the table reads the keypoints and boxes, to count them."""
 
 import functools
 from collections.abc import Mapping
@@ -7,43 +7,42 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
-from ..geometry import arrays as views
+from ..geometry import roles, shapes
 from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry
 from ..lazy import lazy
 from ..rows import bindings
-from ..rows.bindings import Bindings, Bound, Changing
+from ..rows.bindings import Bindings, Changing, ResolvedRoles
 from ..rows.columns import Column
-from ..rows.cropped_rows import required_bindings
 from ..rows.row_table import Location, Names, Numbers, Row, RowId, RowKind, RowTable
 from ..rows.skipping import Skipper
 from . import scanning
 
-_OF_INSTANCES = {"keypoints2d": 3, "keypoints3d": 3, "visible": 2, "bbox": 2, "crowd": 1}  # The axes, with instances.
+_COUNTED_ROLES = ("keypoints2d", "keypoints3d", "visible", "bbox", "crowd")
+_PICKED_ROLES = (*roles.WITH_INSTANCES, "per_instance")
 
 
 class Instances(Changing):
-    """A row for each instance of a view, with `instance`, its position there. Crowds get none."""
+    """A row for each instance, with `instance`, its position in the arrays. Crowds get none.
+
+    In a pose or a clip, an instance is the same position in every view or frame.
+    """
 
     def __init__(self, parent: RowTable, given: Geometry | None, epoch: int, skipper: Skipper) -> None:
         self.parent, self.given = parent, given
         if "instance" in (*parent.fixed, *parent.columns):
             raise UsageError("instances needs the name 'instance'. Call it once, or rename that column with columns=.")
-        if parent.kind.items:
-            raise UsageError(
-                "instances needs view rows, since nothing tells which instance of one view is which of another. "
-                "Use rows='view', and no clips."
-            )
-        found = self._bindings
-        if not all(any(bound.columns(tuple(_OF_INSTANCES)) for bound in part) for part in found.parts):
-            raise UsageError("instances needs keypoints or boxes, and the geometry has none.")
-        names = {name: name for bound in found.bounds() for name in bound.columns(tuple(_OF_INSTANCES), 1)}
-        numbers, positions = list[int](), list[int]()
-        for number, row in scanning.rows(parent, names, epoch, skipper):
-            counted = [_instances(bound.arrays(row)) for bound in found.parts[found.at(number)]]
-            if len({len(each) for each in counted if each is not None}) > 1:
-                raise UsageError(f"The joined sets differ in the instances of {row['key']}. Pass geometry=.")
-            kept = [at for at, alone in enumerate(next(filter(None, counted), ())) if alone]
+        for part in self._bindings.parts:
+            if not any(resolved.only(_COUNTED_ROLES).field_paths for resolved in part.roles):
+                raise UsageError("instances needs keypoints or boxes, and the geometry has none.")
+
+        columns = self._bindings.columns_to_read(_COUNTED_ROLES)
+        per_item = [name for name in columns if parent.queryable[name].many]
+        numbers: list[int] = []
+        positions: list[int] = []
+        for number, row in scanning.rows(parent, {name: name for name in columns}, epoch, skipper):
+            views = bindings.split(row, parent.kind.items, per_item)
+            kept = _positions_of_instances(views, self._bindings.roles_of(number))
             numbers += [number] * len(kept)
             positions += kept
         self._positions = Numbers(positions)
@@ -51,12 +50,12 @@ class Instances(Changing):
 
     @lazy
     def _bindings(self) -> Bindings:
-        return required_bindings(self.parent, self.given, "instances")
+        return bindings.required_bindings(self.parent, self.given, "instances")
 
     @lazy
     def _changed(self) -> dict[str, Column]:
-        names = (name for bound in self._bindings.bounds() for name in bound.columns((*_OF_INSTANCES, "per_instance")))
-        return {name: bindings.with_changes(self.parent, name) for name in names}
+        names = [name for resolved in self._bindings.all_roles() for name in resolved.only(_PICKED_ROLES).columns()]
+        return {name: bindings.as_computed(self.parent.queryable[name]) for name in names}
 
     @lazy
     def queryable(self) -> Mapping[str, Column]:
@@ -66,9 +65,13 @@ class Instances(Changing):
     def columns(self) -> Mapping[str, Column]:
         return {name: self.queryable[name] for name in self.parent.columns}
 
+    @lazy
+    def _items(self) -> str | None:
+        return self.parent.kind.items
+
     @property
     def kind(self) -> RowKind:
-        return RowKind.INSTANCE
+        return self.parent.kind if self._items else RowKind.INSTANCE
 
     def identify(self, number: int) -> RowId:
         return super().identify(number)._replace(instance=self._positions.array.item(number))
@@ -81,46 +84,58 @@ class Instances(Changing):
         return self._positions.array if field == "instance" else super().from_index(field)
 
     def locate(self, number: int, epoch: int, names: Names = None) -> Location:
-        row, steps = super().locate(number, epoch, names)
+        parent_number = self.numbers.item(number)
+        row, steps = self.parent.locate(parent_number, epoch, names)
         row["instance"] = self._positions.array.item(number)
         if self._changed.keys().isdisjoint(row):
             return Location(row, steps)
-        bounds = self._bindings.parts[self._bindings.at(self.numbers.item(number))]
-        return Location(row, (*steps, functools.partial(_one_instance, bounds)))
+        pick = functools.partial(_pick_instance, self._bindings.roles_of(parent_number))
+        return Location(row, (*steps, functools.partial(bindings.change_items, pick, self._items, self._changed)))
 
     def content(self) -> tuple[Any, ...]:
         return super().content(), repr(self.given)
 
 
-def _stacked(role: str, array: np.ndarray, arrays: Arrays) -> bool:
-    """Whether the first axis counts instances. `visible` may be a column, (joints, 1)."""
-    if role == "visible" and array.shape[-1:] == (1,) and (points := arrays.keys() & {"keypoints2d", "keypoints3d"}):
-        return arrays[min(points)].ndim == 3
-    return array.ndim >= _OF_INSTANCES[role] or not array.size
-
-
-def _counts(arrays: Arrays) -> list[int]:
-    return [len(array) for role, array in arrays.items() if role in _OF_INSTANCES and _stacked(role, array, arrays)]
-
-
-def _instances(arrays: Arrays) -> list[bool] | None:
-    """For each instance, whether it is no crowd."""
+def _crowd_flags(arrays: Arrays) -> list[bool]:
+    """For each instance of a view, whether it is a crowd."""
     if "crowd" in arrays:
-        return list((arrays["crowd"].ravel() == 0).tolist())
-    return [True] * max(_counts(arrays), default=1) if arrays.keys() & _OF_INSTANCES.keys() else None
+        return list((arrays["crowd"].ravel() != 0).tolist())
+    return [False] * max(map(len, shapes.with_instances(arrays).values()), default=1)
 
 
-def _one_instance(bounds: list[Bound], row: Row) -> Row:
-    at = row["instance"]
-    for bound in bounds:
-        arrays, fields = bound.only(tuple(_OF_INSTANCES)).arrays(row), bound.declared.fields()
-        picked = {role: array[at, ...] for role, array in arrays.items() if _stacked(role, array, arrays)}
-        counts = _counts(arrays)
-        for role, value in bound.values(row).items():
-            if views.kind(role) == "per_instance" and value is not None:
-                length = len(value) if isinstance(value, list) or np.ndim(value) else 0
-                if length <= at or (counts and length != counts[0]):
-                    raise UsageError(f"In {row['key']}, {fields[role]} does not have an item for each instance.")
-                picked[role] = value[at, ...] if isinstance(value, np.ndarray) else value[at]
-        bound.write(row, picked)
-    return row
+def _positions_of_instances(views: list[Row], all_roles: list[ResolvedRoles]) -> list[int]:
+    """The positions that are no crowd in any view. A view with no labels at all says nothing about the count."""
+    flags = []
+    for view in views:
+        labels = [resolved.only(_COUNTED_ROLES).arrays(view) for resolved in all_roles]
+        of_view = [_crowd_flags(arrays) for arrays in labels if arrays]
+        if len(set(map(len, of_view))) > 1:
+            raise UsageError(f"The joined sets differ in the instances of {view['key']}. Pass geometry=.")
+        flags += of_view
+    counts = sorted(set(map(len, flags)))
+    if len(counts) > 1:
+        raise UsageError(
+            f"The views or frames of {views[0]['key']} have from {counts[0]} to {counts[-1]} instances, so nothing "
+            "tells which is which. Give each instance one position in all of them, with unlabelled joints where it is "
+            "absent, or use view rows."
+        )
+    return [position for position, is_crowd in enumerate(zip(*flags, strict=True)) if not any(is_crowd)]
+
+
+def _pick_instance(all_roles: list[ResolvedRoles], view: Row) -> None:
+    position = view["instance"]
+    for resolved in all_roles:
+        stacked = shapes.with_instances(resolved.only(roles.WITH_INSTANCES).arrays(view))
+        picked = {key: array[position, ...] for key, array in stacked.items() if position < len(array)}
+        count = next(map(len, stacked.values()), None)
+        if len(picked) < len(stacked):
+            raise UsageError(f"A view of {view['key']} has {count} instances, and another has more.")
+        for key, value in resolved.only(("per_instance",)).values(view).items():
+            if value is None:
+                continue
+            length = len(value) if isinstance(value, list) or np.ndim(value) else 0
+            if length <= position or count not in (None, length):
+                field = resolved.geometry.fields()[key]
+                raise UsageError(f"In {view['key']}, {field} does not have an item for each instance.")
+            picked[key] = value[position, ...] if isinstance(value, np.ndarray) else value[position]
+        resolved.write(view, picked)

@@ -13,7 +13,7 @@ from ..format import schema as schemas
 from ..geometry.crops import Cropper
 from ..geometry.declaration import Geometry
 from ..lazy import eager_state, lazy
-from ..rows import bindings
+from ..rows import bindings, repeats
 from ..rows.columns import Columns
 from ..rows.combined_rows import Concat, Join
 from ..rows.cropped_rows import Crops
@@ -21,6 +21,7 @@ from ..rows.keys import Keys, select
 from ..rows.locations import Row, as_shared
 from ..rows.options import OnBadFiles, ReadOptions, Rows
 from ..rows.row_table import RowKind, RowTable
+from ..rows.skeleton_rows import Skeleton, warn_of_mixed_joints
 from ..rows.skipping import Skipper
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
@@ -97,6 +98,7 @@ class ShardReader:
         self._epoch = SharedInteger(0)
         self._has_own_epoch = False  # The caller chose the epoch, and no sampler has taken it over yet.
         self._on_bad_files = on_bad_files
+        self._joints_checked = False
         self._skipper.add(stored.opened.skipped)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -126,6 +128,12 @@ class ShardReader:
     def _keys(self) -> Keys:
         return Keys(self.row_table)
 
+    def _check_joints(self) -> None:
+        """Warn once, when rows are first read. `concat` cannot, since `skeleton` may still follow it."""
+        if not self._joints_checked:
+            warn_of_mixed_joints(self.row_table)
+            self._joints_checked = True
+
     @lazy
     def _is_remote(self) -> bool:
         return fetching.is_remote(self.row_table)
@@ -152,7 +160,7 @@ class ShardReader:
     @property
     def geometry(self) -> Geometry | None:
         """The declared one, with the fields as these rows have them. None also if the sets of a `concat` differ."""
-        return bindings.of_rows(self.row_table)
+        return bindings.geometry_of(self.row_table)
 
     @property
     def skipped(self) -> int:
@@ -204,16 +212,24 @@ class ShardReader:
         if isinstance(item, slice):
             return [self[number] for number in range(len(self))[item]]
         number = self._keys.number(item)
+        self._check_joints()
         if self._is_remote:
-            row = self._decoded([number], self.epoch)[0]
+            row = self._decoded([item], self.epoch)[0]
         else:
-            row = decoding.row(self.row_table.locate(number, self._epoch.get()), fetching.directly)
+            location = self.row_table.locate(number, self._epoch.get())
+            row = decoding.row(repeats.redrawn(location, item), fetching.directly)
         return self.transform(row) if self.transform else row
 
-    def _decoded(self, numbers: Sequence[int], epoch: int) -> list[Row]:
+    def _fetched(self, items: Sequence[int | str], epoch: int) -> Iterator[fetching.Fetched]:
+        """These rows on their way, each after its position in `items`."""
+        self._check_joints()
+        numbers = list(map(self._keys.number, items))
+        for position, (_, location, fetch) in enumerate(fetching.together(self.row_table, numbers, epoch)):
+            yield position, repeats.redrawn(location, items[position]), fetch
+
+    def _decoded(self, items: Sequence[int | str], epoch: int) -> list[Row]:
         """These rows, whatever `on_bad_files` is."""
-        fetched = fetching.together(self.row_table, numbers, epoch)
-        return [row for _, row in Skipper("error").good(fetched, decoding.row)]
+        return [row for _, row in Skipper("error").good(self._fetched(items, epoch), decoding.row)]
 
     def __getitems__(self, items: Sequence[int]) -> list[Any]:
         """A batch, as a DataLoader asks for it."""
@@ -233,16 +249,15 @@ class ShardReader:
 
     def _untransformed(self, items: Sequence[int], epoch: int) -> list[tuple[int, Row]]:
         """The rows that can be read, each after its position in `items`."""
-        numbers = list(map(self._keys.number, items))
-        fetched = enumerate(fetching.together(self.row_table, numbers, epoch))
-        tagged = ((position, location, fetch) for position, (_, location, fetch) in fetched)
-        rows = list(self._skipper.good(tagged, decoding.row))
+        items = list(items)
+        rows = list(self._skipper.good(self._fetched(items, epoch), decoding.row))
         self._skipper.report()
-        if numbers and not rows:
-            return [(0, self._decoded(numbers[:1], epoch)[0])]  # No batch can be empty, so this raises the fault.
+        if items and not rows:
+            return [(0, self._decoded(items[:1], epoch)[0])]  # No batch can be empty, so this raises the fault.
         return rows
 
     def __iter__(self) -> Iterator[Any]:
+        self._check_joints()
         return self._rows(fetching.in_order(self.row_table, range(len(self)), self.epoch))
 
     def _rows(self, fetched: Iterable[fetching.Fetched]) -> Iterator[Any]:
@@ -267,6 +282,8 @@ class ShardReader:
         table = self.row_table
         numbers = self._keys.of_pose(pose_id)
         if table.kind is RowKind.POSE:
+            if len({table.identify(number).instance for number in numbers}) > 1:
+                raise UsageError(f"Pose {pose_id} has several instances. Ask by row number, or use where().")
             return self[numbers[0]]
         if table.kind is RowKind.CLIP:
             raise UsageError("A reader of clips has no pose rows. Ask the reader that it was made from.")
@@ -291,6 +308,7 @@ class ShardReader:
         """
         reader = copy.copy(self)
         reader.row_table = table
+        reader._joints_checked = False
         reader._epoch = SharedInteger(self.epoch)
         return reader
 
@@ -410,7 +428,9 @@ class ShardReader:
         return _combined([self, other], Join(self.row_table, other.row_table))
 
     def instances(self, geometry: Geometry | None = None) -> "ShardReader":
-        """Make a row for each person or animal of a view, but none for a crowd.
+        """Make a row for each person or animal, but none for a crowd.
+
+        In a pose or a clip, an instance is the same position in the arrays of every view or frame.
 
         Args:
             geometry: Takes the place of the declared one.
@@ -419,29 +439,67 @@ class ShardReader:
             A reader whose rows also have `instance`, which counts from 0 in each view.
 
         Raises:
-            UsageError: The geometry has no keypoints or boxes, or the rows are poses or clips.
+            UsageError: The geometry has no keypoints or boxes, or the views or frames of a row differ in their count.
         """
         return self.over(Instances(self.row_table, geometry, self.epoch, self._skipper))
+
+    def skeleton(self, joints: Sequence[str], rename: Mapping[str, str] | None = None) -> "ShardReader":
+        """Map the keypoints onto other joints by name, with their bones and flip pairs.
+
+        Args:
+            joints: The names of the new joints, in order. Those that a set lacks are unlabelled.
+            rename: From a set's name of a joint to the new one.
+
+        Returns:
+            A reader whose `geometry` has these joints.
+
+        Raises:
+            UsageError: A set names no joints or has none of these, or `rename` names one that no set has.
+        """
+        return self.over(Skeleton(self.row_table, joints, rename))
 
     def crop(
         self,
         size: int | tuple[int, int],
-        box: Literal["image", "keypoints", "bbox"] = "image",
+        box: Literal["image", "keypoints", "bbox"] | Callable[[Row], Any] = "image",
         rotate: float = 0,
         scale: float | tuple[float, float] = 1,
         flip: float = 0,
         seed: int = 0,
         *,
         padding: float | None = None,
+        shift: float = 0,
+        antialias: bool = False,
+        perspective: bool = False,
         geometry: Geometry | None = None,
     ) -> "ShardReader":
-        """Rows of one `size`, or (height, width), in which all fields with a role have moved together. Others stay.
+        """Crop each row to one size. All fields with a role move together, and the others stay as they are.
 
-        The `box` is enlarged by `padding` (1.25, or 1 for "image") and by a factor from `scale`, turned by up to
-        `rotate` degrees, and mirrored with the probability `flip`. The draws depend only on `seed`, the epoch and the
-        key. Rows gain `crop`, the 3x3 matrix from source pixels to theirs. `geometry` replaces the declared one.
+        Args:
+            size: Pixels, or (height, width).
+            box: What to crop around: the whole image, the visible keypoints, or the boxes. A function gets a view's
+                row, with a seeded numpy generator as `rng`, and gives x0, y0, x1, y1, or None for the whole image.
+            rotate: The largest angle, in degrees.
+            scale: Enlarges the box by this factor, or by one that is drawn from a range such as (0.8, 1.2).
+            flip: The probability of a mirror.
+            seed: With the epoch and the row's key, it alone decides the draws.
+            padding: Enlarges the box. The default is 1.25, or 1 for "image".
+            shift: Moves the box by up to this part of its width and height.
+            antialias: Halve images with a box filter first, for as long as the crop shrinks them by 2 or more.
+            perspective: Turn the camera to the centre of the box, and undo its lens.
+            geometry: Takes the place of the declared one.
+
+        Returns:
+            A reader whose rows also have `crop`, the 3x3 matrix from source pixels to theirs. `uncrop` inverts it.
+
+        Raises:
+            UsageError: An argument is out of range, or the geometry lacks what it takes to move a field exactly.
+            MissingError: OpenCV is not installed.
         """
-        return self.over(Crops(self.row_table, Cropper.of(size, box, padding, rotate, scale, flip, seed), geometry))
+        cropper = Cropper.of(
+            size, box, padding, rotate, scale, flip, seed, shift=shift, antialias=antialias, perspective=perspective
+        )
+        return self.over(Crops(self.row_table, cropper, geometry))
 
     def show(
         self,

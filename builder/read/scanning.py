@@ -119,7 +119,7 @@ class _Scan:
         for name, column, path, part_of_name in self._fields:
             cell = cells[column]
             # After a step, a list may also be the decoded value of a single file.
-            if type(cell) is list and type(location.row.get(column)) is list:
+            if type(cell) is list and column not in self._fixed and self._table.queryable[column].many:
                 value = [self._value(path, item, fetch, files) for item in cell]
             else:
                 value = self._value(path, cell, fetch, files)

@@ -1,9 +1,8 @@
 """Where the roles of a geometry are in the rows of a table, whatever `columns=`, `join` and `concat` have done."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,85 +10,139 @@ import numpy as np
 from ..codecs import fields as inside
 from ..codecs import images
 from ..codecs.registry import Codec
-from ..errors import UsageError
-from ..geometry import arrays as views
-from ..geometry.arrays import Arrays
+from ..errors import UsageError, abbreviate
+from ..geometry import shapes
+from ..geometry.arrays import Arrays, Key, role_name
 from ..geometry.declaration import Geometry, checked
 from .columns import Column, resolve
 from .combined_rows import Concat, Join
-from .row_table import Member, Row, RowTable, Subset
+from .locations import Member, Row, SharedList, as_shared
+from .row_table import RowTable, Subset
 
-Place = tuple[str, str]  # A queryable column, and a path inside it.
+
+class FieldPath(NamedTuple):
+    """A queryable column, and a path of keys inside it, or "" for the whole column."""
+
+    column: str
+    inside: str
+
+    @property
+    def dotted(self) -> str:
+        return f"{self.column}.{self.inside}" if self.inside else self.column
 
 
-class Bound:
-    """One set's geometry, with the places of each role. A field that `columns=` reaches twice has several."""
+class ResolvedRoles:
+    """One set's geometry, with the path in a row of each of its fields.
 
-    def __init__(self, geometry: Geometry, places: Mapping[str, Sequence[Place]], shown: Iterable[str]) -> None:
-        self.declared, self.shown = geometry, frozenset(shown)
-        self.places = {
-            role: sorted(each, key=lambda place: place[0] not in self.shown) for role, each in places.items() if each
+    A field that `columns=` reaches twice has several paths, and those in visible columns come first.
+    """
+
+    def __init__(
+        self, geometry: Geometry, field_paths: Mapping[Key, Sequence[FieldPath]], visible_columns: Iterable[str]
+    ) -> None:
+        self.geometry = geometry
+        self.visible_columns = frozenset(visible_columns)
+        self.field_paths = {
+            key: sorted(paths, key=lambda path: path.column not in self.visible_columns)
+            for key, paths in field_paths.items()
+            if paths
         }
-        self._fitting: set[Any] = set()
-        self._only: dict[tuple[str, ...], Bound] = {}
+        self._passed_shapes: set[Any] = set()
+        self._subsets: dict[tuple[str, ...], ResolvedRoles] = {}
 
-    def within(self, names: Iterable[str]) -> "Bound":
-        kept = set(names)
-        places = {role: [place for place in each if place[0] in kept] for role, each in self.places.items()}
-        return Bound(self.declared, places, self.shown & kept)
+    def within(self, columns: Iterable[str]) -> "ResolvedRoles":
+        """Only the paths in these columns."""
+        kept = set(columns)
+        field_paths = {key: [path for path in paths if path.column in kept] for key, paths in self.field_paths.items()}
+        return ResolvedRoles(self.geometry, field_paths, self.visible_columns & kept)
 
-    def only(self, roles: tuple[str, ...]) -> "Bound":
-        if roles not in self._only:
-            places = {role: each for role, each in self.places.items() if role.startswith(roles)}
-            self._only[roles] = Bound(self.declared, places, self.shown)
-        return self._only[roles]
+    def only(self, roles: tuple[str, ...]) -> "ResolvedRoles":
+        """Only the fields with these roles."""
+        if roles not in self._subsets:
+            field_paths = {key: paths for key, paths in self.field_paths.items() if role_name(key) in roles}
+            self._subsets[roles] = ResolvedRoles(self.geometry, field_paths, self.visible_columns)
+        return self._subsets[roles]
 
-    def values(self, row: Row) -> dict[str, Any]:
-        found = {}
-        for role, places in self.places.items():
-            for name, path in places:
-                if (value := row.get(name)) is not None:
-                    direct = type(value) is dict and path in value
-                    found[role] = value[path] if direct else inside.pick(value, path) if path else value
-                    break
-        return found
+    def columns(self) -> list[str]:
+        """Every column that holds a field with a role."""
+        return list(dict.fromkeys(path.column for paths in self.field_paths.values() for path in paths))
+
+    def columns_to_read(self) -> list[str]:
+        """One column for each field."""
+        return list(dict.fromkeys(paths[0].column for paths in self.field_paths.values()))
+
+    def values(self, row: Row) -> dict[Key, Any]:
+        """Each field's value, from the first of its columns that the row has."""
+        values = {}
+        for key, paths in self.field_paths.items():
+            for column, path in paths:
+                whole = row.get(column)
+                if whole is None:
+                    continue
+                if type(whole) is dict and path in whole:
+                    values[key] = whole[path]
+                else:
+                    values[key] = inside.pick(whole, path)
+                break
+        return values
 
     def arrays(self, row: Row) -> Arrays:
         try:
-            return views.shaped(self.declared, self.values(row), self._fitting)
+            return shapes.shaped(self.geometry, self.values(row), self._passed_shapes)
         except UsageError as error:
             raise UsageError(f"In {row['key']}, {error}") from None
 
-    def write(self, row: Row, values: Mapping[str, Any]) -> None:
-        for role, value in values.items():
-            for name, path in self.places[role]:
-                if type(whole := row.get(name)) is dict and path in whole:
-                    row[name] = {**whole, path: value}
-                elif whole is not None:
-                    row[name] = _replaced(whole, path, value) if path else value
-
-    def columns(self, roles: tuple[str, ...] | None = None, most: int | None = None) -> list[str]:
-        """Those that hold these roles, or any."""
-        chosen = (each[:most] for role, each in self.places.items() if roles is None or role.startswith(roles))
-        return list(dict.fromkeys(name for places in chosen for name, _ in places))
+    def write(self, row: Row, values: Mapping[Key, Any]) -> None:
+        """Put values at all their paths. A dict in the row is copied first, since other views may share it."""
+        copied = set()
+        for key, value in values.items():
+            for column, path in self.field_paths[key]:
+                whole = row.get(column)
+                if whole is None:
+                    continue
+                if not path:
+                    row[column] = value
+                elif path not in whole:
+                    row[column] = _replaced(whole, path, value)
+                elif column in copied:
+                    whole[path] = value
+                else:
+                    row[column] = {**whole, path: value}
+                    copied.add(column)
 
 
 def _replaced(whole: Any, path: str, value: Any) -> Any:
-    key = path if path in whole else inside.first_key(whole, path)
-    return {**whole, key: value if key == path else _replaced(whole[key], path[len(key) + 1 :], value)}
+    """A copy of nested dicts with another value at a dotted path."""
+    if path in whole:
+        return {**whole, path: value}
+    key = inside.first_key(whole, path)
+    return {**whole, key: _replaced(whole[key], path[len(key) + 1 :], value)}
+
+
+class Part(NamedTuple):
+    """The rows of one set of a `concat`, or all rows if there is none."""
+
+    roles: list[ResolvedRoles]  # One for each geometry: none, one, or after a `join` several.
+    stored_columns: Mapping[str, Column]  # The visible columns as they are stored, with what the schema says of them.
 
 
 class Bindings(NamedTuple):
-    """Each part of a `concat` has its own geometries: none, one, or after a `join` several."""
+    parts: list[Part]
+    part_numbers: np.ndarray | None  # For each row, if there are several parts.
 
-    parts: list[list[Bound]]
-    part_of: np.ndarray | None  # For each row, if there are several parts.
+    def part_number(self, row_number: int) -> int:
+        return 0 if self.part_numbers is None else int(self.part_numbers.item(row_number))
 
-    def at(self, number: int) -> int:
-        return 0 if self.part_of is None else int(self.part_of.item(number))
+    def roles_of(self, row_number: int) -> list[ResolvedRoles]:
+        return self.parts[self.part_number(row_number)].roles
 
-    def bounds(self) -> list[Bound]:
-        return [bound for part in self.parts for bound in part]
+    def all_roles(self) -> list[ResolvedRoles]:
+        return [roles for part in self.parts for roles in part.roles]
+
+    def columns_to_read(self, only: tuple[str, ...] | None = None) -> list[str]:
+        """One column for each field of each part, or for each with one of the roles `only`."""
+        chosen = (roles if only is None else roles.only(only) for roles in self.all_roles())
+        return list(dict.fromkeys(column for roles in chosen for column in roles.columns_to_read()))
 
 
 class Changing(Subset):
@@ -97,101 +150,176 @@ class Changing(Subset):
 
     given: Geometry | None
 
+    def changed_parts(self, parts: list[Part]) -> list[Part]:
+        """The parent's parts, with the geometries that describe this table's rows."""
+        return parts
+
 
 def bindings(table: RowTable, given: Geometry | None = None) -> Bindings:
     """The fields of `given` are those of the rows, and must exist."""
-    for field in checked(given).fields().values() if given is not None else ():
-        resolve(field, table.queryable)
-    return _bindings(table, given)
+    if given is not None:
+        for field in checked(given).fields().values():
+            resolve(field, table.queryable)
+    return _bind(table, given)
 
 
-def _bindings(table: RowTable, given: Geometry | None) -> Bindings:
+def required_bindings(table: RowTable, given: Geometry | None, verb: str) -> Bindings:
+    """For a query that cannot work unless every row has a geometry, and decoded values."""
+    bound = bindings(table, given)
+    if not all(part.roles for part in bound.parts):
+        undeclared = [stored.source.label for stored in table.sets if not stored.manifest.geometry]
+        raise UsageError(
+            f"{verb} needs to know which field is which, and {abbreviate(undeclared) or table.label} declares no "
+            "geometry. Run `pose-shards check --save` or ps.declare, or pass geometry=."
+        )
+    if not all(table.queryable[column].decode for roles in bound.all_roles() for column in roles.columns()):
+        raise UsageError(f"{verb} works on decoded values. Leave out decode=False.")
+    return bound
+
+
+def _bind(table: RowTable, given: Geometry | None) -> Bindings:
     if isinstance(table, Concat):
-        parts, offsets = list[list[Bound]](), []
-        for each in table.parts:
-            found = _bindings(each, given)
-            offsets.append(len(parts) + (np.zeros(len(each), np.int32) if found.part_of is None else found.part_of))
-            parts += found.parts
-        return Bindings(parts, np.concatenate(offsets))
+        return _bind_concat(table, given)
     if not isinstance(table, Subset):
-        return Bindings([_bound(table, given)], None)
-    given = given or (table.given if isinstance(table, Changing) else None)
-    parts, part_of = _bindings(table.parent, given)
+        return Bindings([_bind_stored(table, given)], None)
+
+    if isinstance(table, Changing) and given is None:
+        parts, part_numbers = _bind(table.parent, table.given)
+        parts = table.changed_parts(parts)
+    else:
+        parts, part_numbers = _bind(table.parent, given)
     if isinstance(table, Join):
-        theirs = _bindings(table.right, given).parts
-        if len(theirs) > 1 and any(theirs):
-            raise UsageError("The geometry of a join to a concat is not clear. Join each set, and concat them then.")
-        added = [bound.within(table.added) for bound in theirs[0]]
-        own = table.queryable.keys() - table.added.keys()
-        parts = [_joined([*(bound.within(own) for bound in part), *added], given) for part in parts]
-    return Bindings(parts, None if part_of is None else part_of[table.numbers])
+        parts = _bind_join(table, parts, given)
+    return Bindings(parts, None if part_numbers is None else part_numbers[table.numbers])
 
 
-def _joined(bounds: list[Bound], given: Geometry | None) -> list[Bound]:
-    if given is None:
-        return [bound for bound in bounds if bound.places]
-    places = {role: [place for bound in bounds for place in bound.places.get(role, ())] for role in given.fields()}
-    return [Bound(given, places, [name for bound in bounds for name in bound.shown])]
+def _bind_concat(table: Concat, given: Geometry | None) -> Bindings:
+    parts: list[Part] = []
+    part_numbers = []
+    for inner_table in table.parts:
+        inner = _bind(inner_table, given)
+        inner_numbers = np.zeros(len(inner_table), np.int32) if inner.part_numbers is None else inner.part_numbers
+        part_numbers.append(len(parts) + inner_numbers)
+        parts += inner.parts
+    return Bindings(parts, np.concatenate(part_numbers))
 
 
-def _bound(table: RowTable, given: Geometry | None) -> list[Bound]:
+def _bind_join(table: Join, left_parts: list[Part], given: Geometry | None) -> list[Part]:
+    right_parts = _bind(table.right, given).parts
+    if len(right_parts) > 1 and any(part.roles for part in right_parts):
+        raise UsageError("The geometry of a join to a concat is not clear. Join each set, and concat them then.")
+    right_roles = [roles.within(table.added) for roles in right_parts[0].roles]
+    left_columns = table.queryable.keys() - table.added.keys()
+    parts = []
+    for part in left_parts:
+        both = [*(roles.within(left_columns) for roles in part.roles), *right_roles]
+        joined = [_merged(both, given)] if given else [roles for roles in both if roles.field_paths]
+        parts.append(Part(joined, {**part.stored_columns, **table.right.columns}))
+    return parts
+
+
+def _merged(joined: list[ResolvedRoles], given: Geometry) -> ResolvedRoles:
+    """One given geometry holds for the columns of both sides."""
+    field_paths = {key: [path for roles in joined for path in roles.field_paths.get(key, ())] for key in given.fields()}
+    return ResolvedRoles(given, field_paths, [column for roles in joined for column in roles.visible_columns])
+
+
+def _bind_stored(table: RowTable, given: Geometry | None) -> Part:
     if given is None and not table.geometry:
-        return []
+        return Part([], table.columns)
     geometry = given or Geometry.from_dict(table.geometry)
-    stored = {name: _dotted(column.stored, column.inside) for name, column in table.queryable.items()}
-    places: dict[str, list[Place]] = {}
-    for role, field in geometry.fields().items():
-        with contextlib.suppress(UsageError):  # Another set of the table has it.
-            if given:
-                name, path = resolve(field, table.queryable)
-                field = _dotted(stored[name], path)
-            places[role] = [(n, field[len(at) + 1 :]) for n, at in stored.items() if f"{field}.".startswith(f"{at}.")]
-    return [Bound(geometry, places, table.columns)]
+    stored_names = {name: FieldPath(column.stored, column.inside).dotted for name, column in table.queryable.items()}
+    field_paths = {}
+    for key, field in geometry.fields().items():
+        if given:
+            # A given geometry names the columns of the rows, and a declared one names stored columns.
+            try:
+                column, path = resolve(field, table.queryable)
+            except UsageError:
+                continue  # Another set of the table has this field.
+            field = FieldPath(stored_names[column], path).dotted
+        field_paths[key] = _paths_of(field, stored_names)
+    return Part([ResolvedRoles(geometry, field_paths, table.columns)], table.columns)
 
 
-def _dotted(*parts: str) -> str:
-    return ".".join(filter(None, parts))
+def _paths_of(stored_field: str, stored_names: Mapping[str, str]) -> list[FieldPath]:
+    """The field's path in each column that holds it."""
+    return [
+        FieldPath(column, stored_field[len(stored_name) + 1 :])
+        for column, stored_name in stored_names.items()
+        if f"{stored_field}.".startswith(f"{stored_name}.")
+    ]
 
 
-def of_rows(table: RowTable) -> Geometry | None:
-    """With the fields as the rows have them, if all sets that declare one agree."""
-    found = set()
-    for part in filter(None, bindings(table).parts):
-        first = part[0]
-        fields = {role: _dotted(*each[0]) for role, each in first.places.items() if each[0][0] in first.shown}
-        found.add(first.declared.with_fields(fields))
-    return found.pop() if len(found) == 1 else None
+def geometry_of(table: RowTable) -> Geometry | None:
+    """The geometry with the fields as the rows have them, if all sets that declare one agree."""
+    geometries = set()
+    for part in bindings(table).parts:
+        for roles in part.roles[:1]:
+            visible = roles.within(roles.visible_columns).field_paths
+            geometries.add(roles.geometry.with_fields({key: paths[0].dotted for key, paths in visible.items()}))
+    return geometries.pop() if len(geometries) == 1 else None
 
 
-def split(row: Row, by: str | None, many: Iterable[str]) -> list[Row]:
-    """A pose row as its views, and a clip as its frames. `many` are the columns with an item for each."""
-    return [row | {name: row[name][at] for name in many} for at in range(len(row[by]))] if by else [row]
+def split(row: Row, items: str | None, per_item: Iterable[str]) -> list[Row]:
+    """A pose row as its views, or a clip as its frames. Any other row is its own only item, and is not copied.
+
+    `items` is the field that lists them, and `per_item` are the columns with a value for each.
+    """
+    if items is None:
+        return [row]
+    return [row | {column: row[column][at] for column in per_item} for at in range(len(row[items]))]
+
+
+def join_items(row: Row, item_rows: list[Row], columns: Iterable[str], per_item: Container[str]) -> None:
+    """The inverse of `split` for these columns. One that the items share takes the value of the first."""
+    for column in columns:
+        if column in per_item:
+            row[column] = [item[column] for item in item_rows]
+        elif type(item_rows[0][column]) is not SharedList:
+            row[column] = as_shared(item_rows[0][column])
+
+
+def change_items(change: Callable[[Row], None], items: str | None, columns: Mapping[str, Column], row: Row) -> Row:
+    """A step that lets `change` edit these columns in each view or frame of a row."""
+    if items is None:
+        change(row)
+        return row
+    present = [name for name in columns if name in row]
+    per_item = [name for name in present if columns[name].many]
+    item_rows = split(row, items, per_item)
+    for item in item_rows:
+        change(item)
+    join_items(row, item_rows, present, per_item)
+    return row
+
+
+def as_computed(column: Column, many: bool | None = None) -> Column:
+    """A column whose values a step changes. Only its data can tell their dtypes and shapes then."""
+    return dataclasses.replace(column, computed=True, fields=(), many=column.many if many is None else many)
 
 
 ImageReader = Callable[[str, bytes], Any]  # Gets an image's extension and bytes, in the place of its decoder.
 
 
-def blank(extension: str, data: bytes) -> np.ndarray:
+def blank_image(extension: str, data: bytes) -> np.ndarray:
     """Zeros of an image's size, from its header alone."""
     return np.broadcast_to(np.uint8(0), images.describe(data)[1])
 
 
-@functools.lru_cache(maxsize=64)
-def _read_by(column: Column, read: ImageReader) -> Column:
-    own = {
-        end: Codec("header", functools.partial(read, end))
-        for end, codec in column.codecs.items()
-        if codec.name == "image"
-    }
-    return dataclasses.replace(column, codecs={**column.codecs, **own})
-
-
 def read_by(cell: Any, read: ImageReader) -> Any:
+    """A cell of a `Location`, whose images `read` gets in the place of their decoder."""
     if type(cell) is list:
         return [read_by(item, read) for item in cell]
-    return cell._replace(column=_read_by(cell.column, read)) if type(cell) is Member else cell
+    if type(cell) is Member:
+        return cell._replace(column=_with_image_reader(cell.column, read))
+    return cell
 
 
-def with_changes(table: RowTable, name: str, **changes: Any) -> Column:
-    """A column whose values a step changes. Only its data can tell their dtypes and shapes then."""
-    return dataclasses.replace(table.queryable[name], computed=True, fields=(), **changes)
+@functools.lru_cache(maxsize=64)
+def _with_image_reader(column: Column, read: ImageReader) -> Column:
+    codecs = dict(column.codecs)
+    for extension, codec in column.codecs.items():
+        if codec.name == "image":
+            codecs[extension] = Codec("header", functools.partial(read, extension))
+    return dataclasses.replace(column, codecs=codecs)

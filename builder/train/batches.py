@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..geometry import crops
+from ..geometry.pictures import CANVAS
 from ..read.reader import ShardReader
 from . import collate, random_states
 
@@ -34,7 +34,7 @@ def make_batch(reader: ShardReader, task: Task, allocate: collate.Allocate) -> B
     slots = collate.Slots(len(task.numbers), allocate)
     # A transform would make new arrays anyway, and pose rows and clips have more pictures than the batch has rows.
     crops_in_place = reader.transform is None and not reader.row_table.kind.items
-    previous_canvas = crops.CANVAS.set(slots.next if crops_in_place else None)
+    previous_canvas = CANVAS.set(slots.next if crops_in_place else None)
     try:
         had_torch = "torch" in sys.modules
         rows = _rows(reader, task)
@@ -42,7 +42,7 @@ def make_batch(reader: ShardReader, task: Task, allocate: collate.Allocate) -> B
             rows = _rows(reader, task)  # The transform has imported torch itself, and drew from it unseeded.
         return collate.stack(rows, allocate, slots)
     finally:
-        crops.CANVAS.reset(previous_canvas)
+        CANVAS.reset(previous_canvas)
 
 
 def _rows(reader: ShardReader, task: Task) -> list[Any]:

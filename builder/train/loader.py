@@ -12,7 +12,8 @@ import numpy as np
 
 from ..errors import UsageError, at_least
 from ..read.reader import ShardReader
-from ..rows import shuffling
+from ..rows import repeats, shuffling
+from ..rows.skeleton_rows import refuse_mixed_joints
 from ..storage.workers import cores
 from . import batches, collate, random_states
 from .batches import Batch, Task
@@ -36,7 +37,7 @@ class Loader:
         seed: The seed for a transform's draws, and for the default sampler. By default that of a `Sampler`, or else 0.
 
     Raises:
-        UsageError: `reader` is no `ShardReader`, or a number is out of range.
+        UsageError: `reader` is no `ShardReader`, a number is out of range, or a batch would stack different joints.
     """
 
     def __init__(
@@ -54,6 +55,9 @@ class Loader:
             raise UsageError(f"Loader takes a ShardReader, and this is a {type(reader).__name__}.")
         at_least("batch_size", batch_size, 1)
         at_least("workers", workers or 0, 0)
+        if reader.transform is None:
+            refuse_mixed_joints(reader.row_table)
+        reader._check_joints()  # Once here, and not in each worker.
         self.reader = reader
         self.batch_size = batch_size
         self.sampler = Sampler(reader, seed or 0) if sampler is None else sampler
@@ -135,6 +139,8 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         self._share_epoch()
         numbers = iter(self.sampler)
+        if not isinstance(self.sampler, Sampler) and self.reader.row_table.is_cropped:
+            numbers = repeats.counted(numbers)
         epoch = self.reader.epoch
         if epoch != self._last_epoch:
             self._last_epoch, self._rerun = epoch, 0

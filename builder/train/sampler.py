@@ -12,8 +12,10 @@ from ..errors import UsageError, one_of
 from ..read import fetching
 from ..read.read_ahead import ahead_of_workers
 from ..read.reader import ShardReader
+from ..rows import repeats
 from ..rows.combined_rows import Concat
 from ..rows.row_table import RowTable, Subset
+from ..rows.skeleton_rows import warn_of_mixed_joints
 from . import dealing, frameworks, orders
 from .balancing import Balance
 from .dealing import Even
@@ -83,6 +85,8 @@ class Sampler:
         self._data = data
         self._rows = len(data)
         self._table, self._readers = _rows_of(data)
+        if self._table is not None and len(self._readers) > 1:
+            warn_of_mixed_joints(self._table)  # Each reader of a ConcatDataset knows only its own joints.
         self._seed = operator.index(seed)
         self._even = even
         self._shuffle = bool(shuffle)
@@ -243,15 +247,23 @@ class Sampler:
 
     def _numbers(self) -> Iterator[int]:
         self._schedule.first_row()
-        for chunk in self._chunks(self._schedule.current):
-            for number in chunk.tolist():
-                self._handed_out += 1
-                yield number
+        for number, repeat in self._numbers_and_repeats(self._schedule.current):
+            self._handed_out += 1
+            yield repeats.marked(number, repeat)
+
+    def _numbers_and_repeats(self, start: Start) -> Iterable[tuple[int, int]]:
+        """A repeat is counted in the order of all ranks. Positions past its end pad it, and so repeat its start."""
+        positions, rows = self._positions(start), max(self._rows, 1)
+        if self._balance:
+            order = self._balance.order(start.epoch)
+            laps, places = np.divmod(np.array(positions, np.int64), rows)
+            counts = repeats.earlier_counts(order)[places] + laps * rows
+            return zip(order[places].tolist(), counts.tolist(), strict=True)
+        numbers = (number for chunk in self._chunks(start) for number in chunk.tolist())
+        return zip(numbers, (position // rows for position in positions), strict=True)
 
     def _chunks(self, start: Start) -> Iterable[np.ndarray]:
         positions = self._positions(start)
-        if self._balance:
-            return [self._balance.order(start.epoch)[np.array(positions, np.int64) % max(self._rows, 1)]]
         assert isinstance(positions, range)
         if not self._window:
             return orders.in_chunks(positions, self._rows, self._seed if self._shuffle else None, start.epoch)

@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ..errors import UsageError, WriteError, warn
-from ..geometry.arrays import PICTURES, Arrays
+from ..geometry import roles
+from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry
 from ..naming import matching
 from ..read.views import View, read_views
@@ -100,7 +101,7 @@ def _overlays(table: RowTable, views: Sequence[View], keypoints: str | None) -> 
     if keypoints:
         given = bindings.bindings(table, Geometry(keypoints2d=keypoints))
         numbers = dict.fromkeys(view.number for view in views)
-        found = read_views(table, numbers, given, views[0].epoch, given.bounds()[0].columns(most=1))
+        found = read_views(table, numbers, given, views[0].epoch, given.columns_to_read())
         pairs = zip(views, found, strict=False)
         return [(Geometry(pixel_center=own.geometry.pixel_center), view.arrays()) for own, view in pairs]
     try:
@@ -112,10 +113,10 @@ def _overlays(table: RowTable, views: Sequence[View], keypoints: str | None) -> 
 
 def _pictures_of(view: View, names: Iterable[str]) -> dict[str, np.ndarray]:
     """With the photograph first. Arrays with another role, such as the keypoints of ten people, are no pictures."""
-    places = view.bound.places
+    places = view.roles.field_paths
     fields = {".".join(filter(None, place)): role for role, each in places.items() for place in each}
     found = dict(_pictures({name: view.row[name] for name in names}))
-    found = {name: array for name, array in found.items() if fields.get(name, "image").startswith(PICTURES)}
+    found = {name: array for name, array in found.items() if roles.of(fields.get(name, "image")).is_picture}
 
     def rank(name: str) -> tuple[bool, bool, bool, str]:
         coloured = found[name].ndim > 2 and found[name].dtype == np.uint8
@@ -218,7 +219,7 @@ def _tile(
         picked = np.unique(np.linspace(0, len(array) - 1, _MOST_FRAMES).round().astype(int))
         geometry, arrays = overlay or (Geometry(), {})
         points = arrays.get("keypoints2d", np.empty(0))
-        each = [
+        each: list[Overlay | None] = [
             (geometry, {"keypoints2d": points[at]}) if points.shape[:-2] == (len(array),) else None for at in picked
         ]
         frames = [_tile(name, array[at], span, own) for at, own in zip(picked, each, strict=True)]

@@ -31,14 +31,16 @@ def draw(tile: Image.Image, scale: float, geometry: Geometry, arrays: Arrays) ->
         first, last = placed(box.reshape(2, 2))
         if first and last and first[0] < last[0] and first[1] < last[1]:
             pen.rectangle((*first, *last), outline=_BOX)
-    points, visible = views.keypoints(arrays)
+    points, visible = views.keypoints({})
+    with contextlib.suppress(UsageError):  # `check` says what is wrong with such a camera.
+        points, visible = views.keypoints(cameras.with_keypoints2d(geometry, arrays))
     instances = [placed(each) for each in np.where(visible[..., None], points, np.nan)]
     for joints in instances:
         for one, other in geometry.bones:
             if (start := joints[int(one)]) and (end := joints[int(other)]):
                 pen.line((start, end), _BONE, round(radius / 2))
     with contextlib.suppress(UsageError):  # `check` says what is wrong with such a camera.
-        pixels = cameras.reprojected(geometry, arrays)
+        pixels = cameras.reprojected(geometry, arrays) if "keypoints2d" in arrays else None
         for x, y in () if pixels is None else filter(None, placed(pixels.reshape(-1, 2))):
             pen.line((x - radius - 1, y, x + radius + 1, y), _REPROJECTED)
             pen.line((x, y - radius - 1, x, y + radius + 1), _REPROJECTED)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..geometry import arrays as views
-from ..geometry import cameras, faults
+from ..geometry import cameras, shapes
 from ..geometry.arrays import Arrays
 from ..geometry.cameras import Camera
+from ..geometry.depth import Surface
 from ..read.views import View
 from . import contact_sheet, overlays
 
@@ -39,7 +39,7 @@ class Scene:
         posed = [_Posed(view, arrays := view.arrays(), Camera.of(view.geometry, arrays)) for view in found]
         posed = [each for each in posed if cameras.has_pose(each.view.geometry, each.arrays)]
         placed = [each for each in posed if {"R", "t", "extrinsics"} & each.arrays.keys()]
-        posed = placed or [each for each in posed if {"K", "keypoints3d"} & each.arrays.keys()][:1]
+        posed = placed or [each for each in posed if {"K", "focal", "keypoints3d"} & each.arrays.keys()][:1]
         if not posed:
             self._show_flat(found)
             return
@@ -91,7 +91,7 @@ class Scene:
         from viser.transforms import SO3
 
         K, picture = posed.camera.K if _lens(posed) else None, contact_sheet.photo(posed.view, _THUMBNAIL)
-        height, width = views.size_of(posed.arrays) or (1, 1)
+        height, width = shapes.size_of(posed.arrays) or (1, 1)
         frustum = self._server.scene.add_camera_frustum(
             name,
             fov=2 * math.atan(height / 2 / K[1, 1]) if K is not None and height > 1 else 1.0,
@@ -117,13 +117,13 @@ class Scene:
 
 
 def _lens(posed: _Posed) -> bool:
-    return posed.camera.K is not None and faults.is_intrinsic(posed.camera.K)
+    return posed.camera.K is not None and cameras.is_intrinsic(posed.camera.K)
 
 
 def _cloud(posed: _Posed, most: int) -> np.ndarray:
     """Points in the world and their colours, as (n, 6)."""
     depth, image = posed.arrays["depth"], posed.arrays.get("image", np.empty(0))
-    surface = cameras.Surface.of(posed.view.geometry, posed.arrays, most)
+    surface = Surface.of(posed.view.geometry, posed.arrays, most)
     fits = image.shape[:2] == depth.shape[:2]
     colours = contact_sheet.colours(*(("image", image) if fits else ("depth", depth.reshape(depth.shape[:2]))))
     cloud = np.c_[surface.in_world(posed.view.geometry), colours[surface.y, surface.x]]

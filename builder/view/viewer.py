@@ -16,7 +16,7 @@ from ..geometry import faults, proposals
 from ..geometry.declaration import Geometry
 from ..lazy import lazy
 from ..read import scanning
-from ..read.views import View, read_views
+from ..read.views import View, measured_views, read_views
 from ..rows import bindings
 from ..rows.row_table import RowTable, Subset
 from ..rows.skipping import Skipper
@@ -34,7 +34,7 @@ class Poses:
         if not len(table):
             raise UsageError("There are no rows to show.")
         self.table, self.proposed = table, geometry is None and not table.geometry
-        self.geometry = check.proposal(table, 1.0, 0)[0] if self.proposed else geometry
+        self.geometry = check.proposal(table, None, 0)[0] if self.proposed else geometry
         self._bindings, ids = bindings.bindings(table, self.geometry), table.from_index("pose_id")
         self._starts = np.arange(len(table)) if ids is None else np.flatnonzero(np.diff(ids, prepend=-1))
         self._ids = None if ids is None else ids[self._starts]
@@ -72,7 +72,7 @@ class Poses:
         """Poses with a fault, and then the rest, by their largest reprojection error."""
         badness = np.zeros((2, len(self)))
         for view, offsets, found in check.findings(
-            check.views_of(self.table, range(len(self.table)), self.geometry, 0), 1.0
+            measured_views(self.table, range(len(self.table)), self.geometry, 0)
         ):
             at = np.searchsorted(self._starts, view.number, "right") - 1
             badness[:, at] = np.maximum(badness[:, at], (faults.largest(offsets) or 0, any(found.values())))
@@ -170,7 +170,7 @@ class Viewer:
         ]
         lines += [("Views", f"{len(views)} of {len(rows):,} are shown")] * (len(views) < len(rows))
         lines += [("Geometry", "proposed, since the set declares none")] * self._poses.proposed
-        found = list(check.findings(views, 1.0))
+        found = list(check.findings(views))
         errors = [faults.largest(offsets) for _, offsets, _ in found]
         if known := [error for error in errors if error is not None]:
             lines.append(("Reprojection", f"at most {max(known):.2f} pixels off"))

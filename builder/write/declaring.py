@@ -1,13 +1,9 @@
 """`declare`: a geometry into a set's manifest, after its fields have been found in the data."""
 
-import dataclasses
-
-from ..errors import ConflictError, MissingError, UsageError, abbreviate, warn
-from ..geometry.declaration import Geometry, checked
+from ..errors import ConflictError, abbreviate, warn
+from ..geometry.declaration import Geometry
 from ..read.reader import tables_of
-from ..read.views import read_views
-from ..rows import bindings
-from ..rows.row_table import RowTable
+from ..read.views import check_fields
 from ..storage.local import PathLike, local_folder
 from . import edits
 from .split_folder import SplitFolder
@@ -19,31 +15,12 @@ def declare(folder: PathLike, geometry: Geometry) -> None:
 
     No tar is rewritten. A field that no row has, or whose shape does not fit its role, is an error.
     """
-    check_fields(list(tables_of(local_folder(folder)).values()), geometry)
+    check_fields(list(tables_of(local_folder(folder)).values()), geometry, epoch=0)
     if SplitFolder(folder).root_manifest() is None:
         edits.index(folder)
     with Transaction(folder) as change:
-        change.declare(geometry=geometry.as_dict())
+        change.declare(geometry=geometry.as_stored())
         change.commit()
-
-
-def check_fields(tables: list[RowTable], geometry: Geometry, shapes: bool = True) -> None:
-    """Reads up to the first row that has each field. `check` reads the rest."""
-    if not tables:
-        raise MissingError("The set has no poses, so it has no fields to declare.")
-    unseen = checked(geometry).fields()
-    for table in tables:
-        found = bindings.bindings(table, geometry)
-        bound = found.parts[0][0]
-        for view in read_views(table, range(len(table)), found, epoch=0, names=bound.columns(most=1)):
-            if shapes:
-                view.arrays()
-            for role, value in bound.values(view.row).items():
-                if value is not None:
-                    unseen.pop(role, None)
-            if not unseen:
-                return
-    raise UsageError(f"No row has the field {abbreviate(list(unseen.values()))}. `pose-shards info` lists the fields.")
 
 
 def merged(folder: SplitFolder, geometry: Geometry) -> Geometry:
@@ -57,8 +34,7 @@ def merged(folder: SplitFolder, geometry: Geometry) -> Geometry:
             f"{folder.root} declares another geometry: they differ in {abbreviate(differing)}. Write to a new folder "
             "and mix the sets with ps.concat, or change the set's geometry first with ps.declare."
         )
-    added = [name for name, _ in geometry.described()] + ["flip_pairs"] * (there.flip_pairs is None)
-    return dataclasses.replace(there, **{name: getattr(geometry, name) for name in added})
+    return geometry.merged_into(there)
 
 
 def warn_of_undeclared_poses(folder: SplitFolder) -> None:
