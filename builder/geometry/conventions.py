@@ -170,8 +170,25 @@ def _by_sight(fitting: list[Geometry], views: Sequence[Arrays]) -> list[Geometry
     if not any(shares.in_frame >= 0.8 for shares in sights.values()):
         return fitting
     seeing = {each: shares for each, shares in sights.items() if shares.in_frame >= 0.5 and shares.behind <= 0.2}
+    if _count_cameras(views) >= 3:
+        # By chance, no other reading of the extrinsics has every joint in the frames of several cameras.
+        perfect = [each for each, shares in seeing.items() if shares.in_frame >= 0.98]
+        seeing = {
+            each: shares
+            for each, shares in seeing.items()
+            if shares.in_frame > 0.85 or not any(_reads_extrinsics_otherwise(each, other) for other in perfect)
+        }
     best_on_mask = max(shares.on_mask or 0 for shares in seeing.values())
     return [each for each, shares in seeing.items() if (shares.on_mask or 0) >= best_on_mask - 0.2]
+
+
+def _count_cameras(views: Sequence[Arrays]) -> int:
+    return len({arrays[role].tobytes() for arrays in views for role in ("R", "extrinsics") if role in arrays})
+
+
+def _reads_extrinsics_otherwise(one: Geometry, other: Geometry) -> bool:
+    differs = (one.direction, one.on_row_vectors) != (other.direction, other.on_row_vectors)
+    return differs and one.points == other.points == "world"
 
 
 def _error_in_other_view(geometry: Geometry, first: Arrays, second: Arrays) -> float | None:

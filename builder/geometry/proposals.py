@@ -1,5 +1,6 @@
 """Roles for a set that declares none. Names and shapes suggest them, and only the numbers settle conventions."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -41,12 +42,16 @@ def propose(sample: Sample, tolerance: float) -> tuple[Geometry, list[str]]:
     basics |= {Item("masks", number): field for number, field in enumerate(masks)}
 
     fitting, closest = _try_rigs(basics, candidates, sample, tolerance)
+    # A name such as `joints` suggests both kinds of keypoints, so a set with only such names may have no 2D ones.
+    if not fitting and set(candidates["keypoints2d"]) <= set(candidates["keypoints3d"]):
+        fitting = _rigs_that_see(basics, candidates, sample, tolerance)
     if closest and not fitting:
         return closest, []  # The check will fail, and say by how much.
     rig, is_tied = _choose_rig(fitting) if fitting else (_unconfirmed_rig(single), False)
     geometry = _usable(basics | rig, sample) or _usable(basics, sample) or Geometry()
+    geometry = _with_third_column(geometry, sample)
     geometry = _in_fitting_convention(geometry, sample, tolerance)
-    for add_roles in (_with_third_column, _with_box, _with_pictures, _with_body, _with_points):
+    for add_roles in (_with_box, _with_pictures, _with_body, _with_points):
         geometry = add_roles(geometry, candidates, sample)
     return geometry, list(_left_out(geometry, candidates, fitting, is_tied))
 
@@ -94,7 +99,7 @@ def _without(fields: Rig, *role_names: str) -> Rig:
     return {key: field for key, field in fields.items() if key not in role_names}
 
 
-def _rigs(candidates: Candidates) -> Iterator[Rig]:
+def _rigs(candidates: Candidates, with_keypoints2d: bool) -> Iterator[Rig]:
     """Each way to fill the roles that projection needs, the fullest first."""
 
     def choices(*role_names: str) -> list[Rig]:
@@ -105,7 +110,7 @@ def _rigs(candidates: Candidates) -> Iterator[Rig]:
         [*choices("R", "t"), *choices("extrinsics"), {}],
         [*choices("distortion"), {}],
         [*choices("K"), *choices("focal", "center")],
-        choices("keypoints2d"),
+        choices("keypoints2d") if with_keypoints2d else [{}],
         choices("keypoints3d"),
     ):
         rig = {role: field for part in parts for role, field in part.items()}
@@ -118,18 +123,30 @@ def _try_rigs(
 ) -> tuple[list[Geometry], Geometry | None]:
     """The rigs whose keypoints reproject in some convention, and the geometry that comes closest."""
     fitting, closest = [], []
-    for rig in itertools.islice(_rigs(candidates), _MOST_RIGS):
+    for rig in itertools.islice(_rigs(candidates, with_keypoints2d=True), _MOST_RIGS):
         if not (geometry := _usable(basics | rig, sample)):
             continue
-        geometry = _with_third_column(geometry, candidates, sample)
+        geometry = _with_third_column(geometry, sample)
         trial = conventions.trial(geometry, arrays_of(geometry, sample), tolerance, with_depth=False)
         if trial.closest:
             closest.append(trial.closest)
             if trial.fitting and trial.fitting[0].distortion == geometry.distortion:
                 fitting.append(geometry)
-    if not fitting and set(candidates["keypoints2d"]) <= set(candidates["keypoints3d"]):
-        return [], None  # A name such as `joints` suggests both roles, and there may be no 2D keypoints at all.
     return fitting, min(closest, key=lambda each: each.error).geometry if closest else None
+
+
+def _rigs_that_see(basics: Rig, candidates: Candidates, sample: Sample, tolerance: float) -> list[Geometry]:
+    """With no 2D keypoints, the rigs that put the 3D ones in the frame and on the masks in some convention."""
+    seeing = []
+    for rig in itertools.islice(_rigs(candidates, with_keypoints2d=False), _MOST_RIGS):
+        if not (geometry := _usable(basics | rig, sample)):
+            continue
+        best = conventions.trial(geometry, arrays_of(geometry, sample), tolerance, with_depth=False).fitting[0]
+        with contextlib.suppress(UsageError):  # The matrix has no such layout.
+            shares = evidence.sight(best, _views_of(best, sample))
+            if shares and shares.in_frame >= 0.8 and (shares.on_mask is None or shares.on_mask >= 0.8):
+                seeing.append(geometry)
+    return seeing
 
 
 def _choose_rig(fitting: list[Geometry]) -> tuple[Rig, bool]:
@@ -155,10 +172,7 @@ def _unconfirmed_rig(single: Mapping[str, str]) -> Rig:
         rig = _without(rig, "focal", "center")
     if ("R" in rig) != ("t" in rig) or "extrinsics" in rig:
         rig = _without(rig, "R", "t")
-    has_intrinsics = "K" in rig or "focal" in rig
-    if rig.get("keypoints2d") == rig.get("keypoints3d"):
-        return _without(rig, "keypoints2d" if has_intrinsics else "keypoints3d")
-    return rig if has_intrinsics and "keypoints2d" not in rig else _without(rig, "keypoints3d")
+    return _without(rig, "keypoints3d")
 
 
 def _in_fitting_convention(geometry: Geometry, sample: Sample, tolerance: float) -> Geometry:
@@ -189,7 +203,7 @@ def _tried_with(geometry: Geometry, sample: Sample, **changes: Any) -> tuple[Geo
         return changed, []
 
 
-def _with_third_column(geometry: Geometry, candidates: Candidates, sample: Sample) -> Geometry:
+def _with_third_column(geometry: Geometry, sample: Sample) -> Geometry:
     is_depth = evidence.third_columns(geometry, _views_of(geometry, sample)).get("visibility")
     return replace(geometry, third_column="depth") if is_depth and geometry.keypoints3d else geometry
 

@@ -136,6 +136,7 @@ _TABLE = (
         "(3,)",
         move=moves.translation,
         names=r"(^|[._])t($|_)|tvec|trans|position|location|cent(er|re)|cam_?pos",
+        other_names=r"transl$|smpl|mano|body|root",
     ),
     Role(
         "extrinsics",
