@@ -51,6 +51,7 @@ def propose(sample: Sample, tolerance: float) -> tuple[Geometry, list[str]]:
     geometry = _usable(basics | rig, sample) or _usable(basics, sample) or Geometry()
     geometry = _with_third_column(geometry, sample)
     geometry = _in_fitting_convention(geometry, sample, tolerance)
+    geometry = _with_third_column(geometry, sample)  # Small depths show only once the 3D keypoints can be placed.
     for add_roles in (_with_box, _with_pictures, _with_body, _with_points):
         geometry = add_roles(geometry, candidates, sample)
     return geometry, list(_left_out(geometry, candidates, fitting, is_tied))
