@@ -13,20 +13,32 @@ from checks import ROOT, torchrun
 WORKING = [
     "lightning sampler", "lightning ranked sampler", "lightning stream", "lightning stream in a worker",
     "accelerate sampler", "accelerate stream", "accelerate undispatched stream",
+    "accelerate split stream", "accelerate split stream in a worker", "accelerate undispatched split stream",
+    "accelerate renamed sampler", "accelerate renamed stream",
     "transformers reader", "transformers stream",
 ]  # fmt: skip
+RESUMED = [
+    "resumes stream", "resumes undispatched stream", "resumes unordered stream",
+    "resumes undispatched unordered stream",
+    "resumes split mapped stream", "resumes stateful stream", "resumes stateful undispatched stream",
+]  # fmt: skip
+REFUSED = {
+    "accelerate ranked sampler": "Leave out rank and world_size",
+    "lightning stream in a persistent worker": "persistent_workers=False",
+    "accelerate undispatched stream split in four": "Leave out split_dataset_by_node",
+}
 
 
 def test_an_epoch_sees_each_row_once_and_the_next_has_a_new_order(shards):
-    torchrun(
-        ROOT / "tests/trainers.py", *WORKING, "accelerate ranked sampler", "lightning stream in a persistent worker"
-    )
+    torchrun(ROOT / "tests/trainers.py", *WORKING, *RESUMED, *REFUSED)
     first, second = (json.loads(Path(f"seen.{rank}").read_text()) for rank in (0, 1))
     for case in WORKING:
         epochs = [first[case][:9] + second[case][:9], first[case][9:] + second[case][9:]]
         assert (list(map(sorted, epochs)), epochs[0] != epochs[1]) == ([list(range(18))] * 2, True), case
-    assert "Leave out rank and world_size" in first["accelerate ranked sampler"]
-    assert "persistent_workers=False" in first["lightning stream in a persistent worker"]
+    for case in RESUMED:
+        assert sorted(first[case] + second[case]) == list(range(18)), case
+    for case, remedy in REFUSED.items():
+        assert remedy in first[case], case
 
 
 def test_a_sampler_over_torchs_wrappers_keeps_its_guarantees(shards):

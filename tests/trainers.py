@@ -1,13 +1,16 @@
 """Two epochs on each rank under each framework, with default settings. It writes the keys that every step saw."""
 
+import copy
 import json
 import os
 import sys
+from unittest import mock
 
 import accelerate
 import lightning
 import torch
 import transformers
+from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader
 
 import pose_shards as ps
@@ -16,7 +19,13 @@ reader = ps.ShardReader("shards", columns=[])
 
 
 def source(kind):
-    return ps.load_dataset(reader, streaming=True, shuffle=0, even="pad") if "stream" in kind else reader
+    if "stream" not in kind:
+        return reader
+    options = {} if "unordered" in kind else {"shuffle": 0, "even": "pad"}
+    stream = ps.load_dataset(reader, streaming=True, **options)
+    if "split" in kind:
+        stream = split_dataset_by_node(stream, int(os.environ["RANK"]), 4 if "four" in kind else 2)
+    return stream.map(lambda row: row) if "mapped" in kind else stream
 
 
 def loader(kind):
@@ -51,12 +60,35 @@ def under_lightning(kind, model):
     lightning.Trainer(accelerator="cpu", devices=2, max_epochs=2, **quiet).fit(model, loader(kind))
 
 
+def prepared(kind, batches):
+    config = accelerate.DataLoaderConfiguration(
+        dispatch_batches=False if "undispatched" in kind else None, use_stateful_dataloader="stateful" in kind
+    )
+    return accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(batches)
+
+
 def under_accelerate(kind, model):
-    config = accelerate.DataLoaderConfiguration(dispatch_batches=False if "undispatched" in kind else None)
-    batches = accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(loader(kind))
-    for _ in range(2):
+    batches = prepared(kind, loader(kind))
+    with mock.patch.dict(vars(accelerate.data_loader), {"__name__": "accelerate.other"} if "renamed" in kind else {}):
+        for _ in range(2):
+            for batch in batches:
+                model(**batch)
+
+
+def under_resumes(kind, model):
+    """One epoch under accelerate, which is stopped after each step and resumed from a saved state."""
+    state = None
+    for is_last in (False, False, True):
+        plain = loader(kind)
+        batches = prepared(kind, plain)
+        keeper = batches if "stateful" in kind else plain.dataset
+        if state:
+            keeper.load_state_dict(state)
         for batch in batches:
             model(**batch)
+            state = copy.deepcopy(keeper.state_dict())
+            if not is_last:
+                break
 
 
 def under_transformers(kind, model):

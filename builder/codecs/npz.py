@@ -6,6 +6,7 @@ whose names, dtypes and shapes are those of an earlier one, which in a pose set 
 
 import contextlib
 import io
+import math
 import struct
 import zipfile
 import zlib
@@ -23,6 +24,7 @@ _CENTRAL = struct.Struct("<4s4xHH4xIIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
 _DESCRIPTOR_FLAG = 0x8
 _UTF_8_FLAG = 0x800
+_ALIGNMENT = 16
 _LARGEST_LAYOUT = 1 << 16
 _MOST_LAYOUTS = 256
 
@@ -168,6 +170,16 @@ class _Layout:
         for entry in entries:  # And it has the directory, less each time and each CRC.
             frame.append((reached, entry.checksum_at - 4))
             reached = entry.checksum_at + 4
+        self._packed: list[tuple[str, tuple[int, ...], np.dtype, int]] = []  # As `_arrays`, in the buffer of `values`.
+        padded_arrays = []
+        buffer_size = 0
+        for key, shape, dtype, offset in self._arrays:
+            size = math.prod(shape) * dtype.itemsize
+            size += -size % _ALIGNMENT  # A header or the directory follows each array, and serves as its padding.
+            self._packed.append((key, shape, dtype, buffer_size))
+            padded_arrays.append((offset, offset + size))
+            buffer_size += size
+        self._padded_arrays_of = _cutter(padded_arrays)
         self._frame_of = _cutter([*frame, (reached, len(data))])
         self._frame = self._frame_of(data)
         self._npy_files_of = _cutter(npy_files)
@@ -185,10 +197,9 @@ class _Layout:
         return None
 
     def values(self, data: bytes) -> dict[str, Any]:
-        array = np.ndarray
-        values: dict[str, Any] = {
-            key: array(shape, dtype, data, offset).copy() for key, shape, dtype, offset in self._arrays
-        }
+        """The arrays lie side by side in one new buffer, which takes half the time of a copy for each."""
+        array, buffer = np.ndarray, bytearray().join(self._padded_arrays_of(data))
+        values: dict[str, Any] = {key: array(shape, dtype, buffer, start) for key, shape, dtype, start in self._packed}
         for key, (start, end) in self._strings:
             values[key] = npy.loads(data[start:end])
         return values

@@ -87,7 +87,7 @@ def annotated(
     homes: Any = {shard: each for each in table.sets for shard in each.opened.shards}
     for view in read_views(table, range(len(table)), found, epoch, names, _stored):
         row, instance = view.row, view.fixed.get("instance")
-        identity = view.fixed.get("source"), row["key"], instance if is_crop else None
+        identity = *view.id.sources, row["key"], instance if is_crop else None
         if (mark := (identity, instance)) in done:
             continue
         done.add(mark)

@@ -42,6 +42,14 @@ def node_count(dataset: Any) -> int | None:
     return int(nodes.world_size) if nodes else None
 
 
+def was_given_an_epoch(dataset: Any) -> bool:
+    """Whether `set_epoch` has been called, which for the epoch 0 shows only where torch is installed.
+
+    `datasets` then keeps the epoch in a tensor, and that counts the writes to it.
+    """
+    return bool(dataset.epoch or getattr(_private(dataset, "_epoch"), "_version", 0))
+
+
 def is_splitting_by_node() -> bool:
     """Whether `shard_data_sources` is being called to take this node's share, and not a worker's or the user's."""
     return any(

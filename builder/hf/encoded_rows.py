@@ -43,6 +43,10 @@ class _Form(enum.Enum):
     MEMBER = enum.auto()  # A file that `PoseMember` decodes.
 
 
+# Before Python 3.12, looking a member up on its enum is too slow for the loop over cells.
+_BYTES, _VALUE, _IMAGE = _Form.BYTES, _Form.VALUE, _Form.IMAGE
+
+
 class _Encoding(NamedTuple):
     name: str
     many: bool
@@ -69,6 +73,7 @@ class RowEncoder:
         self.features = datasets.Features(features)
 
     def encode(self, location: Location, fetch: Fetch) -> Row:
+        """This uses the location up: its cells are replaced in place."""
         if self._has_lists:
             _check_size(location)
         if location.steps:  # Steps, such as a crop, work on values, so those rows are decoded now and encoded again.
@@ -80,7 +85,7 @@ class RowEncoder:
                 else:
                     row[encoding.name] = _of_value(encoding, cell)
             return row
-        row = location.row.copy()
+        row = location.row
         files: OpenFiles = {}
         for encoding in self._encodings:
             cell = row[encoding.name]
@@ -95,16 +100,16 @@ class RowEncoder:
             return None
         shard, number, column = member
         form = encoding.form
-        if form is _Form.BYTES:
+        if form is _BYTES:
             return fetch(shard, number)
-        if form is _Form.VALUE or (not encoding.passes_files_on and (column.inside or column.has_own_decoders)):
+        if form is _VALUE or (not encoding.passes_files_on and (column.inside or column.has_own_decoders)):
             return _of_value(encoding, decoding.value(member, fetch, files))
         data = fetch(shard, number)
         # `datasets` decodes later, where a row can no longer be left out, and where Pillow does not name the member.
         if encoding.has_unreadable_files or (self._skipping and shard.entry is None):
             decoding.parsed(member, decoding.codec_of(member).decode, data)
         path = f"{shard.folder}{shard.name}: {shard.index.names()[number]}"
-        if form is _Form.IMAGE:
+        if form is _IMAGE:
             return _image(decoding.parsed(member, pil_images.from_file, data), path)
         if self._skipping and decoding.codec_of(member).feature == "image":
             decoding.parsed(member, images.check, data)

@@ -47,7 +47,7 @@ class Surroundings(NamedTuple):
 
 
 class ReaderEpoch:
-    """The epoch of a stream that has not been given one above 0, which `datasets` cannot tell from none.
+    """The epoch of a stream that has not been given one.
 
     It is that of the stream's reader, as of the load or of the caller's later `set_epoch` on it. What a sampler of
     the same reader does meanwhile is that sampler's own affair.
@@ -129,7 +129,14 @@ class Examples(ExamplesIterable):
     def _begin_pass(self, dataset: Any, surroundings: Surroundings) -> None:
         """Learn the epoch and the nodes, which `datasets` keeps to itself."""
         datasets_internals.keep_rows_decoded(dataset)
-        self._epoch = dataset.epoch or surroundings.lightning_epoch or self._reader_epoch.get()
+        if dataset.epoch:
+            self._epoch = dataset.epoch
+        elif surroundings.lightning_epoch is not None:
+            self._epoch = surroundings.lightning_epoch
+        elif surroundings.sharding_framework or datasets_internals.was_given_an_epoch(dataset):
+            self._epoch = 0
+        else:
+            self._epoch = self._reader_epoch.get()
         self._nodes = None if self._ignores_nodes else datasets_internals.node_count(dataset)
         if self._original_dataset is not None:
             self._dataset_of_accelerate = dataset
@@ -141,7 +148,8 @@ class Examples(ExamplesIterable):
         if self._dataset_of_accelerate is not None:
             datasets_internals.share_progress(self._original_dataset, self._dataset_of_accelerate)
         # A state from the middle of an epoch goes on with the order and the crops of that epoch.
-        is_resumed = any(state[key] for key in self._PROGRESS_KEYS)
+        # datasets 3 may count the first rows itself, and leave our progress at the start.
+        is_resumed = any(state[key] for key in self._PROGRESS_KEYS) or datasets_internals.IS_VERSION_3
         if not is_resumed:
             state["draws_epoch"] = self._epoch
         rows = self._rows(state, state["draws_epoch"])

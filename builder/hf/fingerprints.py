@@ -4,7 +4,10 @@
 since been edited. This goes by the function's code, and by that of everything in the user's own modules that it uses.
 """
 
+import contextlib
+import dis
 import functools
+import importlib.util
 import os
 import site
 import sys
@@ -78,7 +81,7 @@ class _Describer:
             return module, function.__qualname__, _version_of(module), self.describe(closure)
         names = sorted(set(_names_in(function.__code__)))
         used = list(_used_values(function.__globals__, names, set()))
-        for module in filter(_is_own_module, [*closure, *map(sys.modules.get, names)]):  # Those that it imports itself.
+        for module in filter(_is_own_module, [*closure, *_own_imports(function)]):
             used += _used_values(vars(module), names, set())
         return self.describe((function.__code__, function.__defaults__, function.__kwdefaults__, closure, used))
 
@@ -102,6 +105,23 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)
+
+
+def _own_imports(function: types.FunctionType) -> Iterator[types.ModuleType]:
+    """The user's own modules that a function imports in its body. They are imported now, as a call would."""
+    level: Any = 0
+    for instruction in dis.get_instructions(function):
+        if type(instruction.argval) is int:
+            level = instruction.argval  # The last number before an import is how many dots it starts with.
+        if instruction.opname != "IMPORT_NAME":
+            continue
+        with contextlib.suppress(ImportError):
+            name = importlib.util.resolve_name(
+                "." * level + instruction.argval, function.__globals__.get("__package__")
+            )
+            package = importlib.util.find_spec(name.partition(".")[0])
+            if package and package.name not in sys.stdlib_module_names and not _in_site_packages(package.origin or ""):
+                yield importlib.import_module(name)
 
 
 def _used_values(namespace: Mapping[str, Any], names: Collection[str], entered: set[str]) -> Iterator[tuple[str, Any]]:

@@ -13,6 +13,7 @@ from ..errors import UsageError, abbreviate
 from ..read.reader import ShardReader
 from ..rows.columns import Columns
 from ..rows.options import READ_OPTIONS, OnBadFiles, Rows
+from ..rows.skeleton_rows import warn_of_mixed_joints
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
 from ..storage.source import is_hub_id, locate
@@ -151,6 +152,7 @@ def load_dataset(
         if name == "per_shard":
             unused.append("name")
         _check_reader(path, unused)
+        warn_of_mixed_joints(path.row_table)
         builder = _builder(data_dir=path, **options)
         split = split or path.row_table.sets[0].split
     else:

@@ -4,11 +4,12 @@ import contextlib
 import hashlib
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ..errors import NamingError, abbreviate
+from ..errors import NamingError, ShardError, abbreviate
 from ..read import fetching
 from ..rows.locations import Fetch, Location, Row
 from ..rows.row_table import RowTable
@@ -74,9 +75,17 @@ class TableStream:
         """The rows with these numbers, each after the tag that its number came with."""
         skipper = Skipper(self.on_bad_files)
         tags, ahead = itertools.tee(numbers)
-        fetched = fetching.in_order(self.table, (number for _, number in ahead), epoch)
-        retagged = ((tag, location, fetch) for (_, location, fetch), (tag, _) in zip(fetched, tags, strict=True))
-        yield from skipper.good(retagged, self.encoder.encode)
+        fetched = fetching.in_order(self.table, map(operator.itemgetter(1), ahead), epoch)
+        # This is `Skipper.good`, unfolded: for a row of small files, each further generator costs a percent.
+        for (_, location, fetch), (tag, _) in zip(fetched, tags, strict=True):
+            try:
+                if isinstance(location, ShardError):
+                    raise location
+                row = self.encoder.encode(location, fetch)
+            except DATA_FAULTS as error:
+                skipper.skip(error)
+            else:
+                yield tag, row
         skipper.report()
 
 
