@@ -65,3 +65,7 @@ def in_new_process(code, setup=""):
     """The seconds that code takes, and its peak memory in MB beyond the imports."""
     program = _MEASURED.format(setup=setup, code=code)
     return json.loads(subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.PIPE).stdout)
+
+
+def megabytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6

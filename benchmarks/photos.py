@@ -1,0 +1,164 @@
+"""Top-down training on JPEG photos: shuffled people to rotated 256 x 192 crops, with two cores for every side.
+
+A photo is a collage of scikit-image's sample photographs, each at its own resolution: "astronaut" (NASA, public
+domain), "rocket" (SpaceX, public domain), "coffee" (Rachel Michetti, CC0) and "chelsea" (Stefan van der Walt, CC0).
+The boxes and keypoints are random.
+"""
+
+import functools
+import io
+import random
+
+import cv2
+import granular
+import numpy as np
+import torch
+from PIL import Image
+
+import pose_shards as ps
+
+from . import reference
+from .batches import BATCH, Side, bytes_read, compare, in_dataloader, in_loader
+from .timing import megabytes
+
+# For each width and height, the number of people.
+SIZES = {"640x480": 1024, "1000x1000": 512, "1920x1080": 384, "2048x2048": 256}
+PEOPLE_IN_A_PHOTO = (1, 1, 2, 4)
+HEIGHT, WIDTH, PADDING, ROTATE, SCALE = 256, 192, 1.25, 30, (0.75, 1.25)
+BASELINE, PEER = "loose files, OpenCV", "granular, OpenCV"
+GEOMETRY = ps.Geometry(image="rgb", keypoints2d="npz.keypoints", bbox="npz.bbox", per_instance=["npz.ids"])
+
+
+@functools.cache
+def _photographs():
+    from skimage import data
+
+    return [data.astronaut(), data.rocket(), data.coffee(), data.chelsea()]
+
+
+def _collage(width, height, generator):
+    collage = Image.new("RGB", (width, height))
+    top = -int(generator.integers(150))
+    while top < height:
+        left, heights = -int(generator.integers(200)), []
+        while left < width:
+            photo = _photographs()[generator.integers(4)]
+            collage.paste(Image.fromarray(photo[:, :: generator.choice([1, -1])]), (left, top))
+            left += photo.shape[1]
+            heights.append(photo.shape[0])
+        top += min(heights)
+    return collage
+
+
+def _people(width, height, first_id, count, generator):
+    """Boxes of a quarter to a half of the photo's height, with 17 keypoints in each."""
+    heights = height * generator.uniform(0.25, 0.5, count)
+    sizes = np.c_[heights * generator.uniform(0.35, 0.7, count), heights]
+    corners = generator.random((count, 2)) * ((width, height) - sizes)
+    points = corners[:, None] + generator.random((count, 17, 2)) * sizes[:, None]
+    return {
+        "keypoints": np.dstack([points, np.full((count, 17), 2)]).astype("f4"),
+        "bbox": np.c_[corners, sizes].astype("f4"),
+        "ids": np.arange(first_id, first_id + count),
+    }
+
+
+def _write_photos(folder, size):
+    width, height = map(int, size.split("x"))
+    generator, people, number = np.random.default_rng(0), 0, 0
+    while people < SIZES[size]:
+        count = PEOPLE_IN_A_PHOTO[number % len(PEOPLE_IN_A_PHOTO)]
+        pose = folder / f"pose_{number:06d}"
+        (pose / "rgb").mkdir(parents=True)
+        (pose / "npz").mkdir()
+        _collage(width, height, generator).save(pose / "rgb/view.jpg", quality=90)
+        np.savez(pose / "npz/view.npz", **_people(width, height, people, count, generator))
+        people, number = people + count, number + 1
+
+
+class HandWritten:
+    """The usual top-down dataset, with its annotations in memory. `load` decodes the photo with a given number."""
+
+    def __init__(self, folder, load):
+        self._load, self._people = load, []
+        for number, path in enumerate(sorted(folder.glob("*/npz/view.npz"))):
+            npz = dict(np.load(path))
+            self._people += [(number, *person) for person in zip(*map(npz.get, ("keypoints", "bbox", "ids")), strict=True)]
+
+    def __len__(self):
+        return len(self._people)
+
+    def __getitem__(self, row):
+        number, keypoints, box, identity = self._people[row]
+        left, top, width, height = box.tolist()
+        centre = np.array([left + width / 2, top + height / 2])
+        zoom = 1 / (max(width / WIDTH, height / HEIGHT) * PADDING * random.uniform(*SCALE))
+        matrix = cv2.getRotationMatrix2D(centre.tolist(), random.uniform(-ROTATE, ROTATE), zoom)
+        matrix[:, 2] += ((WIDTH - 1) / 2, (HEIGHT - 1) / 2) - centre
+        crop = cv2.warpAffine(self._load(number), matrix, (WIDTH, HEIGHT))
+        keypoints = keypoints.copy()
+        keypoints[:, :2] = keypoints[:, :2] @ matrix[:, :2].T + matrix[:, 2]
+        return {"rgb": cv2.cvtColor(crop, cv2.COLOR_BGR2RGB), "npz": {"keypoints": keypoints, "ids": identity}}
+
+
+def _peers(work, folder):
+    paths = sorted(folder.glob("*/rgb/view.jpg"))
+
+    def write(dest):
+        with granular.DatasetWriter(dest, {"rgb": "bytes"}, granular.encoders) as writer:
+            for path in paths:
+                writer.append({"rgb": path.read_bytes()})
+
+    reader = granular.DatasetReader(reference.once(work / "peer-granular", write), granular.decoders)
+
+    def from_granular(number):
+        return cv2.imdecode(np.frombuffer(reader[number]["rgb"], np.uint8), cv2.IMREAD_COLOR)
+
+    return {
+        BASELINE: Side(in_dataloader(HandWritten(folder, lambda number: cv2.imread(str(paths[number]))))),
+        PEER: Side(in_dataloader(HandWritten(folder, from_granular))),
+    }
+
+
+def crops(shards, antialias, cache=None):
+    people = ps.ShardReader(shards, cache=cache).instances(GEOMETRY)
+    return people.crop((HEIGHT, WIDTH), "bbox", ROTATE, SCALE, padding=PADDING, antialias=antialias)
+
+
+def data(work, size):
+    """The folder of loose files, and the shards."""
+    folder = reference.once(work / "renders", lambda dest: _write_photos(dest, size))
+    return folder, reference.shards(work)
+
+
+def run(args):
+    cv2.setNumThreads(0)
+    torch.set_num_threads(1)
+    for size in args.sizes or SIZES:
+        _run_size(args.work / f"photos-{size}", size, args.rounds)
+
+
+def _run_size(work, size, rounds):
+    folder, shards = data(work, size)
+    sides, people = _peers(work, folder), SIZES[size]
+    for antialias, suffix in ((False, ""), (True, ", antialias")):
+        kept, filling = (ps.Cache(work / f"{name}-{antialias}") for name in ("cache", "filling"))
+        kept.clear()
+        sides |= {
+            f"pose-shards, no cache{suffix}": Side(in_loader(crops(shards, antialias)), pixels=antialias),
+            f"pose-shards, filling the cache{suffix}": Side(
+                in_loader(crops(shards, antialias, filling)), pixels=antialias, before=filling.clear, after=filling.clear
+            ),
+            f"pose-shards, from the cache{suffix}": Side(
+                in_loader(crops(shards, antialias, kept)), pixels=antialias, epochs=6, reads=[work / f"cache-{antialias}"]
+            ),
+        }
+    compare(f"JPEG photos of {size}, in batches of {BATCH}", sides, BASELINE, people, rounds, [folder, shards])
+
+    print(f"  For a person, the shards hold {megabytes(shards) * 1000 / people:,.0f} kB.")
+    for antialias in (False, True):
+        cache = ps.Cache(work / f"cache-{antialias}")
+        held = megabytes(work / f"cache-{antialias}") * 1000 / people
+        read = bytes_read(crops(shards, antialias, cache)) / 1000
+        print(f"  With antialias={antialias}, the cache holds {held:,.0f} kB, and a row reads {read:,.0f} kB.")
+        cache.clear()
