@@ -8,15 +8,18 @@ from pathlib import Path
 
 from . import link
 
-SUITES = ("training", "reading", "packing", "remote", "recordio", "coco", "growth")
+SUITES = ("photos", "renders", "reading", "packing", "remote", "recordio", "coco", "growth")
 
 
 def main():
     parser = argparse.ArgumentParser(description="Run pose-shards and its peers side by side.")
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--work", type=Path, default=Path("build/bench"), help="keeps the data between runs (15 GB)")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--chart", help="draw the training batches into this file")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--sizes", nargs="+", metavar="WxH", help="of the photos; default: all four")
+    parser.add_argument(
+        "--few-peers", action="store_true", help="for the renders, only the baseline and the fastest peer"
+    )
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")

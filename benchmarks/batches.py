@@ -54,7 +54,7 @@ def in_loader(reader):
 
 
 def _check(title, sides, rows):
-    """Every side must give each row once, with the same dtypes and shapes. This also starts workers and fills caches."""
+    """Every side must give each row once, in the same dtypes and shapes. This also starts workers and fills caches."""
     forms, digests = set(), collections.defaultdict(set)
     for name, side in sides.items():
         side.before()

@@ -6,11 +6,11 @@ The boxes and keypoints are random.
 """
 
 import functools
-import io
 import random
 
 import cv2
 import granular
+import kornia_rs
 import numpy as np
 import torch
 from PIL import Image
@@ -25,7 +25,7 @@ from .timing import megabytes
 SIZES = {"640x480": 1024, "1000x1000": 512, "1920x1080": 384, "2048x2048": 256}
 PEOPLE_IN_A_PHOTO = (1, 1, 2, 4)
 HEIGHT, WIDTH, PADDING, ROTATE, SCALE = 256, 192, 1.25, 30, (0.75, 1.25)
-BASELINE, PEER = "loose files, OpenCV", "granular, OpenCV"
+BASELINE, PEER, CONTROL = "loose files, OpenCV", "granular, OpenCV", "granular, kornia-rs (our decoder)"
 GEOMETRY = ps.Geometry(image="rgb", keypoints2d="npz.keypoints", bbox="npz.bbox", per_instance=["npz.ids"])
 
 
@@ -79,11 +79,13 @@ def _write_photos(folder, size):
 class HandWritten:
     """The usual top-down dataset, with its annotations in memory. `load` decodes the photo with a given number."""
 
-    def __init__(self, folder, load):
-        self._load, self._people = load, []
+    def __init__(self, folder, load, is_bgr=True):
+        self._load, self._is_bgr, self._people = load, is_bgr, []
         for number, path in enumerate(sorted(folder.glob("*/npz/view.npz"))):
             npz = dict(np.load(path))
-            self._people += [(number, *person) for person in zip(*map(npz.get, ("keypoints", "bbox", "ids")), strict=True)]
+            self._people += [
+                (number, *person) for person in zip(*map(npz.get, ("keypoints", "bbox", "ids")), strict=True)
+            ]
 
     def __len__(self):
         return len(self._people)
@@ -96,9 +98,11 @@ class HandWritten:
         matrix = cv2.getRotationMatrix2D(centre.tolist(), random.uniform(-ROTATE, ROTATE), zoom)
         matrix[:, 2] += ((WIDTH - 1) / 2, (HEIGHT - 1) / 2) - centre
         crop = cv2.warpAffine(self._load(number), matrix, (WIDTH, HEIGHT))
+        if self._is_bgr:
+            crop = cv2.cvtColor(crop, cv2.COLOR_BGR2RGB)
         keypoints = keypoints.copy()
         keypoints[:, :2] = keypoints[:, :2] @ matrix[:, :2].T + matrix[:, 2]
-        return {"rgb": cv2.cvtColor(crop, cv2.COLOR_BGR2RGB), "npz": {"keypoints": keypoints, "ids": identity}}
+        return {"rgb": crop, "npz": {"keypoints": keypoints, "ids": identity}}
 
 
 def _peers(work, folder):
@@ -114,9 +118,13 @@ def _peers(work, folder):
     def from_granular(number):
         return cv2.imdecode(np.frombuffer(reader[number]["rgb"], np.uint8), cv2.IMREAD_COLOR)
 
+    def with_our_decoder(number):
+        return kornia_rs.io.decode_image_jpegturbo(reader[number]["rgb"], "rgb")
+
     return {
         BASELINE: Side(in_dataloader(HandWritten(folder, lambda number: cv2.imread(str(paths[number]))))),
         PEER: Side(in_dataloader(HandWritten(folder, from_granular))),
+        CONTROL: Side(in_dataloader(HandWritten(folder, with_our_decoder, is_bgr=False))),
     }
 
 
@@ -147,10 +155,16 @@ def _run_size(work, size, rounds):
         sides |= {
             f"pose-shards, no cache{suffix}": Side(in_loader(crops(shards, antialias)), pixels=antialias),
             f"pose-shards, filling the cache{suffix}": Side(
-                in_loader(crops(shards, antialias, filling)), pixels=antialias, before=filling.clear, after=filling.clear
+                in_loader(crops(shards, antialias, filling)),
+                pixels=antialias,
+                before=filling.clear,
+                after=filling.clear,
             ),
             f"pose-shards, from the cache{suffix}": Side(
-                in_loader(crops(shards, antialias, kept)), pixels=antialias, epochs=6, reads=[work / f"cache-{antialias}"]
+                in_loader(crops(shards, antialias, kept)),
+                pixels=antialias,
+                epochs=6,
+                reads=[work / f"cache-{antialias}"],
             ),
         }
     compare(f"JPEG photos of {size}, in batches of {BATCH}", sides, BASELINE, people, rounds, [folder, shards])

@@ -1,6 +1,6 @@
 """The reference work: 512 poses of 8 views, each view three 256-pixel PNGs and an npz of 12 small arrays.
 
-The training benchmark has two more workloads. Each is a folder like `work`, with its own renders and shards.
+The suites `renders` and `photos` have more workloads. Each is a folder like `work`, with its own renders and shards.
 """
 
 import functools
@@ -29,10 +29,10 @@ def once(path, make):
     return path
 
 
-def renders(work, poses=POSES, size=SIZE, photos=False):
+def renders(work, poses=POSES, size=SIZE):
     def make(folder):
         with ProcessPoolExecutor() as pool:
-            list(pool.map(functools.partial(_render, folder, size, photos), range(poses)))
+            list(pool.map(functools.partial(_render, folder, size), range(poses)))
 
     return once(work / "renders", make)
 
@@ -54,16 +54,7 @@ def files(work, row):
     return {name: path.read_bytes() for name, path in paths(work)[row].items()}
 
 
-def _photo(random):
-    """A part of matplotlib's sample photo at 640 x 480, with sensor noise."""
-    from matplotlib.cbook import get_sample_data
-
-    left, top = random.integers(0, 100), random.integers(0, 290)
-    photo = Image.open(get_sample_data("grace_hopper.jpg")).resize((640, 480), box=(left, top, left + 400, top + 300))
-    return (np.asarray(photo) + random.normal(0, 4, (480, 640, 3))).clip(0, 255).astype("u1")
-
-
-def _render(folder, size, photos, pose):
+def _render(folder, size, pose):
     joints = demo.skeleton(pose)
     for view in range(VIEWS):
         random, camera = np.random.default_rng([pose, view]), demo.look_at(2 * np.pi * view / VIEWS + pose, size)
@@ -80,14 +71,11 @@ def _render(folder, size, photos, pose):
             "distortion": random.random(5),
             "ids": np.array([pose, view]),
         }
-        if photos:
-            images = {"rgb/{}.jpg": _photo(random)}
-        else:
-            rgb, seg, depth = demo.render(joints, camera, random.integers(90, 230, 3), size)
-            fur = random.normal(0, 3.5, rgb.shape) * (seg > 0)[..., None]
-            depth += random.integers(0, 4, depth.shape, np.uint16) * (seg > 0)
-            images = {"rgb/{}.png": (rgb + fur).clip(0, 255).astype("u1"), "seg/{}.png": seg, "depth/{}.png": depth}
+        rgb, seg, depth = demo.render(joints, camera, random.integers(90, 230, 3), size)
+        fur = random.normal(0, 3.5, rgb.shape) * (seg > 0)[..., None]
+        depth += random.integers(0, 4, depth.shape, np.uint16) * (seg > 0)
+        images = {"rgb/{}.png": (rgb + fur).clip(0, 255).astype("u1"), "seg/{}.png": seg, "depth/{}.png": depth}
         for name, value in (images | {"npz/{}.npz": arrays}).items():
             path = folder / f"pose_{pose:06d}" / name.format(f"view_{view:02d}")
             path.parent.mkdir(parents=True, exist_ok=True)
-            np.savez(path, **value) if value is arrays else Image.fromarray(value).save(path, quality=90)
+            np.savez(path, **value) if value is arrays else Image.fromarray(value).save(path)

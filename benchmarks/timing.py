@@ -44,7 +44,7 @@ def verdict(what, value, unit="x", at_least=None, at_most=None):
     print(f"  => {what}: {value:.2f}{unit}{aim}", flush=True)
 
 
-def against_fastest(seconds, ours, target, peers=None):
+def against_fastest(seconds, ours, target=None, peers=None):
     peer = min(peers or (name for name in seconds if name != ours), key=seconds.get)
     verdict(f"against {peer}", seconds[peer] / seconds[ours], at_least=target)
 

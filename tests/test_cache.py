@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ REPO = "user/repo"
 
 
 def entries(folder="kept"):
-    return sorted(Path(folder).glob("set-*/??/*"))
+    return sorted(path for path in Path(folder).glob("set*/*") if path.name in ("data", "index"))
 
 
 def noisy(folder, poses, seed=0):
@@ -73,7 +74,9 @@ print(len(ps.load_dataset("{REPO}", split="train", cache_dir="arrow")), len(list
 HARMS = {
     "a bit": lambda path: renders.flip(path, path.stat().st_size // 2),
     "cut": lambda path: os.truncate(path, 5),
-    "swapped": lambda path: shutil.copy(entries()[0], path) if path != entries()[0] else None,
+    "reversed": lambda path: path.write_bytes(path.read_bytes()[::-1]),
+    "shifted": lambda path: path.write_bytes(path.read_bytes()[32:]),
+    "one file deleted": lambda path: path.unlink() if path.name == "data" else None,
     "deleted": lambda path: shutil.rmtree("kept", ignore_errors=True),
 }
 
@@ -119,6 +122,8 @@ def test_a_small_cache_keeps_to_its_limit_stays_useful_and_drops_other_sets_firs
     read("other", cache=cache)
     rows, reader = noisy("shards", 40), ps.ShardReader("shards", cache=cache)
     monkeypatch.setattr(png, "decode", lambda data: decoded.append(1) or decode(data))
+    with pytest.warns(ps.ShardWarning, match=r"will not fit.*need about 4\d\d(\.\d)? kB"):
+        list(reader)
     for epoch in range(2):
         decoded.clear()
         assert_same([reader[n] for n in ps.Sampler(reader, epoch)], [rows[n] for n in ps.Sampler(reader, epoch)])
@@ -128,11 +133,13 @@ def test_a_small_cache_keeps_to_its_limit_stays_useful_and_drops_other_sets_firs
 
 
 def read_for_ever(cache):
+    warnings.simplefilter("ignore")
     while True:
         read("shards", cache=cache), cache.clear()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*will not fit")
 def test_jobs_share_a_cache_also_when_one_clears_it_and_is_killed():
     rows, cache = noisy("shards", 30), ps.Cache("kept", limit="200kB")
     jobs = [multiprocessing.get_context("fork").Process(target=read_for_ever, args=(cache,)) for _ in range(3)]

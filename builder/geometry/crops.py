@@ -11,13 +11,15 @@ import numpy as np
 import xxhash
 
 from ..errors import UsageError, abbreviate, one_of, warn
+from ..lazy import lazy
 from . import arrays as views
 from . import cameras, joint_names, roles
 from .arrays import Arrays, Key
 from .cameras import Camera
 from .declaration import Geometry
 from .moves import Move
-from .warps import AffineWarp, Box, Framing, PerspectiveWarp, Warp
+from .regions import Box
+from .warps import AffineWarp, Framing, PerspectiveWarp, Warp
 
 BoxFunction = Callable[[dict[str, Any]], Any]
 
@@ -112,6 +114,7 @@ class Cropper:
             mirror_draw = self.draws(epoch, mirror_key)[2]
         low, high = self.scale
         scale = low + (high - low) * scale_draw / 2**32
+        reach = self._reach(box)
         if self.shift:
             left, top, right, bottom = box
             x = self.shift * (right - left) * (x_draw / 2**15 - 1)
@@ -125,8 +128,31 @@ class Cropper:
             enlargement=(self.padding, scale),
             angle=math.radians(self.rotate) * (angle_draw / 2**31 - 1),
             mirrored=mirror_draw < self.flip * 2**32,
-            halvings=self.halvings(box, scale),
+            halvings=self.halvings(box, scale) if self.antialias else 0,
+            reach=reach,
         )
+
+    @lazy
+    def _widest_turn(self) -> tuple[float, float]:
+        """Half the width and the height of the upright box around the crop, at the angles that make them largest."""
+
+        def extent(along: int, across: int) -> float:
+            angle = min(math.radians(self.rotate), math.atan2(across, along))
+            return (along * math.cos(angle) + across * math.sin(angle)) / 2
+
+        return extent(self.width, self.height), extent(self.height, self.width)
+
+    def _reach(self, box: Box) -> Box | None:
+        """A box around all crops of this one. A function may give any other box in the next epoch."""
+        if callable(self.box):
+            return None
+        left, top, right, bottom = box
+        shrink, (half_width, half_height) = self.shrink(box, self.scale[1]), self._widest_turn
+        # Half a pixel more keeps rounding from ever taking a crop past it.
+        half_width = half_width * shrink + self.shift * (right - left) + 0.5
+        half_height = half_height * shrink + self.shift * (bottom - top) + 0.5
+        x, y = (left + right) / 2, (top + bottom) / 2
+        return x - half_width, y - half_height, x + half_width, y + half_height
 
     def shrink(self, box: Box, scale: float) -> float:
         """The source pixels that one pixel of the crop spans."""
@@ -139,8 +165,6 @@ class Cropper:
         The count is that of the largest scale, unless that would blur this crop. With a usual range of scales it is
         then the same in every epoch, so a cache keeps one halved picture.
         """
-        if not self.antialias:
-            return 0
         shrink = min(self.shrink(box, self.scale[1]), self.shrink(box, scale) / _LEAST_SHRINK)
         return min(max(math.floor(math.log2(shrink) + 1e-9), 0), 15)
 

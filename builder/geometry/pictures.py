@@ -1,5 +1,8 @@
 """Cropping pictures of any dtype and number of channels. What is outside the source is 0."""
 
+import math
+import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
 
@@ -7,6 +10,7 @@ import numpy as np
 
 from .arrays import Key
 from .opencv import opencv
+from .regions import Footprint, Region, halved_length
 from .warps import Warp
 
 Canvas = Callable[..., np.ndarray | None]  # From a key, a shape and a dtype to the array that a crop should fill.
@@ -16,8 +20,68 @@ CANVAS: ContextVar[Canvas | None] = ContextVar("canvas", default=None)
 _OPENCV_DTYPES = frozenset(map(np.dtype, ("u1", "u2", "i2", "f4", "f8")))
 
 
-def _suits_opencv(picture: np.ndarray) -> bool:
-    return picture.dtype in _OPENCV_DTYPES and (picture.ndim == 2 or picture.shape[2] in (3, 4))
+_per_thread = threading.local()
+
+
+class LazyPicture(ABC):
+    """A picture whose pixels are read only once the crop is known."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @abstractmethod
+    def whole(self) -> np.ndarray: ...
+
+    @abstractmethod
+    def part(self, footprint: Footprint) -> np.ndarray:
+        """The picture, halved so often, in which only the footprint is sure to be right. It may be `scratch`."""
+
+
+Picture = np.ndarray | LazyPicture
+
+
+def scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An uninitialised array that lasts until this thread asks for the next.
+
+    A crop is always sampled from an array of the picture's full size, whatever part of it is filled in. OpenCV then
+    gets the same matrix and rounds in the same way, so the crop has the same bits with and without a cache.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if len(getattr(_per_thread, "memory", ())) < size:
+        _per_thread.memory = np.empty(size, np.uint8)
+    return np.ndarray(shape, dtype, _per_thread.memory)
+
+
+def _suits_opencv(picture: Picture) -> bool:
+    return picture.dtype in _OPENCV_DTYPES and picture.shape[2:] in ((), (3,), (4,))
+
+
+def _sampled_part(warp: Warp, picture: Picture, halvings: int) -> np.ndarray:
+    """The picture, halved so often, in which at least what the warp samples is right."""
+    if not _suits_opencv(picture):
+        # All its values will be converted, so none may be uninitialised.
+        return halved(picture.whole() if isinstance(picture, LazyPicture) else picture, halvings)
+    if not halvings and not isinstance(picture, LazyPicture):
+        return picture
+    height, width = halved_length(picture.shape[0], halvings), halved_length(picture.shape[1], halvings)
+    footprint = warp.footprint(halvings, height, width)
+    if not footprint.region.area:
+        return scratch((height, width, *picture.shape[2:]), picture.dtype)
+    if isinstance(picture, LazyPicture):
+        return picture.part(footprint)
+    return halved_part(picture, halvings, footprint.region)
+
+
+def halved_part(picture: np.ndarray, halvings: int, region: Region) -> np.ndarray:
+    """Like `halved`, but only a region of the result is sure to be right. It may be `scratch`."""
+    if not halvings:
+        return picture
+    left, top, right, bottom = region
+    height, width = halved_length(picture.shape[0], halvings), halved_length(picture.shape[1], halvings)
+    result = scratch((height, width, *picture.shape[2:]), picture.dtype)
+    source = picture[top << halvings : bottom << halvings, left << halvings : right << halvings]
+    result[top:bottom, left:right] = halved(source, halvings)
+    return result
 
 
 def _sample(warp: Warp, picture: np.ndarray, halvings: int, smooth: bool, key: Key) -> np.ndarray:
@@ -27,8 +91,9 @@ def _sample(warp: Warp, picture: np.ndarray, halvings: int, smooth: bool, key: K
     return warp.sample(picture, halvings, smooth, out)
 
 
-def nearest(warp: Warp, picture: np.ndarray, key: Key) -> np.ndarray:
+def nearest(warp: Warp, source: Picture, key: Key) -> np.ndarray:
     """Each pixel of the crop has the value of one pixel of the source."""
+    picture = _sampled_part(warp, source, 0)
     if _suits_opencv(picture):
         return _sample(warp, picture, 0, False, key)
     # OpenCV lacks this dtype or this number of channels, so it warps the numbers of the pixels.
@@ -40,12 +105,12 @@ def nearest(warp: Warp, picture: np.ndarray, key: Key) -> np.ndarray:
     return crop
 
 
-def interpolated(warp: Warp, picture: np.ndarray, key: Key) -> np.ndarray:
+def interpolated(warp: Warp, source: Picture, key: Key) -> np.ndarray:
     """Bilinear, from the picture after it has been halved as often as the warp asks."""
-    if picture.dtype.kind == "b":
-        return nearest(warp, picture, key)
+    if source.dtype.kind == "b":
+        return nearest(warp, source, key)
     halvings = warp.framing.halvings
-    picture = halved(picture, halvings)
+    picture = _sampled_part(warp, source, halvings)
     if _suits_opencv(picture):
         crop = _sample(warp, picture, halvings, True, key)
     else:

@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import UsageError
 from . import bodies, roles
 from .arrays import Arrays, Key, Size
+from .pictures import LazyPicture
 from .roles import Role
 
 if TYPE_CHECKING:
@@ -17,13 +18,23 @@ _MOST_REMEMBERED = 4096
 
 
 def shaped(geometry: "Geometry", values: Mapping[Key, Any], passed: set[Any]) -> Arrays:
-    """The values as arrays. `passed` remembers the shapes that fit, so that each kind of view is tested once."""
-    arrays = {}
+    """The values as arrays, but for a `LazyPicture`, which stays one.
+
+    `passed` remembers the shapes that fit, so that each kind of view is tested once.
+    """
+    arrays: dict[Key, Any] = {}
+    listed_forms = []
     for key, value in values.items():
         role = roles.of(key)
-        if value is not None and role.shapes is not None:
-            arrays[key] = value if type(value) is np.ndarray else as_array(role, value)
-    forms = tuple([(key, array.shape, array.dtype) for key, array in arrays.items()])
+        if value is None or role.shapes is None:
+            continue
+        if type(value) is not np.ndarray and not isinstance(value, LazyPicture):
+            value = as_array(role, value)
+        arrays[key] = value
+        # Photos come in all sizes, and any size fits.
+        shape = (len(value.shape), value.shape[2:]) if role.is_picture else value.shape
+        listed_forms.append((key, shape, value.dtype))
+    forms = tuple(listed_forms)
     if forms not in passed:
         _check(geometry, arrays)
         if len(passed) < _MOST_REMEMBERED:
@@ -42,7 +53,7 @@ def as_array(role: Role, value: Any) -> np.ndarray:
 
 
 def fits(role: Role, array: np.ndarray) -> bool:
-    if role.name == "body_pose" and array.ndim and array.shape[-1] % 3:
+    if role.name == "body_pose" and array.shape and array.shape[-1] % 3:
         return False
     return array.dtype.kind in "biuf" and role.fits(array.shape)
 
@@ -76,7 +87,7 @@ def _check(geometry: "Geometry", arrays: Arrays) -> None:
     _check_joints(geometry, arrays)
     _check_instances(geometry, arrays)
     for key, array in arrays.items():
-        if array.size:
+        if all(array.shape):
             _check_pairs(geometry, key, arrays)
 
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import UsageError, warn
-from . import rotations
+from . import regions, rotations
 from .cameras import Camera
 from .lenses import PINHOLE, Lens, through
 from .opencv import opencv
-
-Box = tuple[float, float, float, float]  # Left, top, right, bottom.
+from .regions import Box, Footprint, Region, Strip
 
 # A homography can be scaled freely. The length of its last row tells `uncrop` whether a lens belongs to it.
 _WITHOUT_LENS, _WITH_LENS = 1.0, 2.0
+_PERSPECTIVE_SLACK = 0.3  # About how much further than an affine crop a perspective one reaches.
 
 
 class Framing(NamedTuple):
@@ -29,6 +29,7 @@ class Framing(NamedTuple):
     angle: float  # In radians.
     mirrored: bool
     halvings: int  # How often images are halved before they are sampled.
+    reach: Box | None  # Around what the row's affine crops show in any epoch, or None if that may be anything.
 
 
 class Warp(ABC):
@@ -57,8 +58,21 @@ class Warp(ABC):
         """The new K, the matrix that turns and perhaps mirrors OpenCV's camera space, and the new lens."""
 
     @abstractmethod
-    def footprint(self) -> Box | None:
-        """A box in the source around all that the crop shows, or None if that has no bound."""
+    def footprint(self, halvings: int, height: int, width: int) -> Footprint:
+        """What `sample` reads of a picture that has this size after it has been halved so often."""
+
+    def _footprint(
+        self, box: Box, strips: list[Strip], slack: float, halvings: int, size: tuple[int, int]
+    ) -> Footprint:
+        """`box` is around what this crop shows. `slack` enlarges the reach, for crops that are not plain turns."""
+        center, reach = self.framing.pixel_center, self.framing.reach
+        region = Region.around(box, center, halvings, *size)
+        if reach is None:
+            return Footprint(halvings, region, strips, Region(0, 0, size[1], size[0]))
+        left, top, right, bottom = reach
+        x, y = slack * (right - left) / 2, slack * (bottom - top) / 2
+        reach = min(left - x, box[0]), min(top - y, box[1]), max(right + x, box[2]), max(bottom + y, box[3])
+        return Footprint(halvings, region, strips, Region.around(reach, center, halvings, *size))
 
     @abstractmethod
     def sample(self, picture: np.ndarray, halvings: int, smooth: bool, out: np.ndarray | None = None) -> np.ndarray:
@@ -77,7 +91,8 @@ class AffineWarp(Warp):
 
     def __init__(self, framing: Framing, aspect: float = 1.0) -> None:
         self.framing = framing
-        width, height, center, (left, top, right, bottom), enlargement, angle, mirrored, _ = framing
+        self._skew = max(aspect, 1 / aspect) - 1
+        width, height, center, (left, top, right, bottom), enlargement, angle, mirrored = framing[:7]
         zoom = 1 / (max((right - left) / width, (bottom - top) / height) * enlargement[0] * enlargement[1])
         cos, sin = zoom * math.cos(angle), zoom * math.sin(angle)
         sign = -1 if mirrored else 1
@@ -141,14 +156,20 @@ class AffineWarp(Warp):
         new_K[1, 0], new_K[2] = 0, (0, 0, 1)
         return new_K, turn
 
-    def footprint(self) -> Box:
+    def footprint(self, halvings: int, height: int, width: int) -> Footprint:
         a, b, _, c, d, _ = self.affine
-        width, height, _, (left, top, right, bottom) = self.framing[:4]
-        determinant = 2 * abs(a * d - b * c)
-        half_width = (abs(d) * width + abs(b) * height) / determinant
-        half_height = (abs(c) * width + abs(a) * height) / determinant
+        crop_width, crop_height, center, (left, top, right, bottom) = self.framing[:4]
         x, y = (left + right) / 2, (top + bottom) / 2
-        return x - half_width, y - half_height, x + half_width, y + half_height
+        determinant = 2 * abs(a * d - b * c)
+        half_width = (abs(d) * crop_width + abs(b) * crop_height) / determinant
+        half_height = (abs(c) * crop_width + abs(a) * crop_height) / determinant
+        # Each pair of the crop's opposite edges bounds a strip. One that is nearly level adds nothing to the box.
+        strips = []
+        for by_x, by_y, side in ((a, b, crop_width), (c, d, crop_height)):
+            if abs(by_x) > 0.01 * abs(by_y):
+                strips.append(regions.strip(x, y, -by_y / by_x, side / 2 / abs(by_x), center, halvings))
+        box = x - half_width, y - half_height, x + half_width, y + half_height
+        return self._footprint(box, strips, self._skew, halvings, (height, width))
 
     def sample(self, picture: np.ndarray, halvings: int, smooth: bool, out: np.ndarray | None = None) -> np.ndarray:
         a, b, e, c, d, f = self.affine
@@ -254,11 +275,11 @@ class PerspectiveWarp(Warp):
         self._map = places
         return np.asarray(places)
 
-    def footprint(self) -> Box | None:
-        places = self._source_map()
+    def footprint(self, halvings: int, height: int, width: int) -> Footprint:
+        places, center = self._source_map(), self.framing.pixel_center
         x, y = places[..., 0], places[..., 1]
-        center = self.framing.pixel_center
-        return float(x.min()) + center, float(y.min()) + center, float(x.max()) + center, float(y.max()) + center
+        box = float(x.min()) + center, float(y.min()) + center, float(x.max()) + center, float(y.max()) + center
+        return self._footprint(box, [], _PERSPECTIVE_SLACK, halvings, (height, width))
 
     def sample(self, picture: np.ndarray, halvings: int, smooth: bool, out: np.ndarray | None = None) -> np.ndarray:
         step = 1 << halvings

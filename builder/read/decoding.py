@@ -1,20 +1,19 @@
 """From a located row to its values."""
 
-import functools
-import json
 from collections.abc import Callable
 from typing import Any, TypeVar
-
-import numpy as np
 
 from ..codecs import registry
 from ..codecs.fields import Picker
 from ..codecs.registry import Codec
 from ..errors import DamagedError, DecodeError, LimitError, MissingError, SetupError
+from ..geometry.pictures import LazyPicture
 from ..rows.columns import Column
+from ..rows.cropped_rows import LazyColumn
 from ..rows.locations import Fetch, Location, Member, Row, SharedList
 from ..shards.shard import Shard
 from ..storage.cache import SetCache
+from . import cached_pictures
 
 OpenFiles = dict[tuple[Shard, int, str], Picker]  # Those of one row. Several columns may reach into the same file.
 T = TypeVar("T")
@@ -38,7 +37,7 @@ def value(member: Member, fetch: Fetch, files: OpenFiles) -> Any:
             files[key] = parsed(member, codec.open, fetch(shard, number))
         return parsed(member, files[key], column.inside)
     if cache and cache.cache.pixels and codec.name in ("image", "exr"):
-        return _cached_pixels(member, codec, fetch, cache)
+        return _through_cache(member, codec, fetch, cache)
     return parsed(member, codec.decode, fetch(shard, number))
 
 
@@ -76,25 +75,10 @@ def row(location: Location, fetch: Fetch, value: Callable[[Member, Fetch, OpenFi
     return decoded
 
 
-@functools.cache
-def _lz4() -> tuple[Any, str]:
-    import pyarrow
-
-    return pyarrow.Codec("lz4_raw"), registry.decoder_version()
-
-
-def _cached_pixels(member: Member, codec: Codec, fetch: Fetch, cache: SetCache) -> Any:
-    """An entry is the length of its header, the dtype and shape as JSON, and the pixels in LZ4."""
-    lz4, version = _lz4()
-    key = f"{member.shard.content_key(member.number)} {codec.name} {version}"
-    if (entry := cache.get(key)) is not None:
-        dtype, shape, size = _pixels_header(bytes(entry[1 : 1 + entry[0]]))
-        return np.ndarray(shape, dtype, lz4.decompress(entry[1 + entry[0] :], size))
-    pixels = parsed(member, codec.decode, fetch(member.shard, member.number))
-    if isinstance(pixels, np.ndarray) and 0 < pixels.nbytes < 1 << 30 and not cache.is_full:
-        header = json.dumps([pixels.dtype.str, pixels.shape, pixels.nbytes]).encode()
-        cache.put(key, bytes([len(header)]) + header, lz4.compress(np.ascontiguousarray(pixels).data))
-    return pixels
-
-
-_pixels_header = functools.lru_cache(maxsize=64)(json.loads)
+def _through_cache(member: Member, codec: Codec, fetch: Fetch, cache: SetCache) -> Any:
+    shard, number, column = member
+    name = f"{shard.content_key(number)} {codec.name} {registry.decoder_version()}"
+    picture = cached_pictures.open_picture(cache, name, lambda: parsed(member, codec.decode, fetch(shard, number)))
+    if isinstance(picture, LazyPicture) and type(column) is not LazyColumn:
+        return picture.whole()
+    return picture

@@ -28,6 +28,7 @@ from ..storage.local import PathLike
 from ..storage.source import Source, locate
 from ..storage.workers import SharedInteger
 from . import decoding, fetching, opening, queries, scanning
+from .cache_watch import CacheWatch, watch_of
 from .instances import Instances
 from .read_ahead import ahead_of_workers
 
@@ -111,10 +112,12 @@ class ShardReader:
         self.close()
 
     def close(self) -> None:
-        """Close the open tars. Reading opens them again."""
+        """Close the open tars, and let a full cache drop this set. Reading again takes both back."""
         for stored in self.row_table.sets:
             for shard in stored.opened.shards:
                 shard.release()
+            if stored.source.store.cache:
+                stored.source.store.cache.close()
 
     def __repr__(self) -> str:
         table = self.row_table
@@ -127,6 +130,10 @@ class ShardReader:
     @lazy
     def _keys(self) -> Keys:
         return Keys(self.row_table)
+
+    @lazy
+    def _cache_watch(self) -> CacheWatch:
+        return watch_of(self.row_table)
 
     def _check_joints(self) -> None:
         """Warn once, when rows are first read. `concat` cannot, since `skeleton` may still follow it."""
@@ -213,11 +220,13 @@ class ShardReader:
             return [self[number] for number in range(len(self))[item]]
         number = self._keys.number(item)
         self._check_joints()
+        watch = self._cache_watch
         if self._is_remote:
             row = self._decoded([item], self.epoch)[0]
         else:
             location = self.row_table.locate(number, self._epoch.get())
             row = decoding.row(repeats.redrawn(location, item), fetching.directly)
+        watch.note_rows(1)
         return self.transform(row) if self.transform else row
 
     def _fetched(self, items: Sequence[int | str], epoch: int) -> Iterator[fetching.Fetched]:
@@ -249,9 +258,10 @@ class ShardReader:
 
     def _untransformed(self, items: Sequence[int], epoch: int) -> list[tuple[int, Row]]:
         """The rows that can be read, each after its position in `items`."""
-        items = list(items)
+        items, watch = list(items), self._cache_watch
         rows = list(self._skipper.good(self._fetched(items, epoch), decoding.row))
         self._skipper.report()
+        watch.note_rows(len(items))
         if items and not rows:
             return [(0, self._decoded(items[:1], epoch)[0])]  # No batch can be empty, so this raises the fault.
         return rows
@@ -261,7 +271,9 @@ class ShardReader:
         return self._rows(fetching.in_order(self.row_table, range(len(self)), self.epoch))
 
     def _rows(self, fetched: Iterable[fetching.Fetched]) -> Iterator[Any]:
+        watch = self._cache_watch
         for _, row in self._skipper.good(fetched, decoding.row):
+            watch.note_rows(1)
             yield self.transform(row) if self.transform else row
         self._skipper.report()
 

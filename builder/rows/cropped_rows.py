@@ -1,6 +1,8 @@
 """The table of cropped rows."""
 
+import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,16 +17,44 @@ from ..geometry.crops import Cropper
 from ..geometry.declaration import Geometry
 from ..geometry.moves import Move
 from ..geometry.opencv import opencv
-from ..geometry.warps import Box, PerspectiveWarp
+from ..geometry.pictures import LazyPicture
+from ..geometry.regions import Box
+from ..geometry.warps import PerspectiveWarp
 from ..lazy import lazy
 from . import bindings
 from .bindings import Bindings, Changing, FieldPath, Part, ResolvedRoles
 from .columns import Column
+from .locations import Member
 from .row_table import UNNAMED, Location, Names, Row, RowKind, RowTable
 
 _ADDED_COLUMN = Column("crop", "", False, True, {"npy": codec_for("npy")}, (), computed=True)
 # All views of a pose mirror together and nothing else moves the world, so these stay shared if they are in the world.
 _IN_FRAME_OF_POINTS = ("keypoints3d", "points3d", "body_orient", "body_translation")
+
+
+class LazyColumn(Column):
+    """A column of pictures that a crop will replace, so that a cache may give each as a `LazyPicture`."""
+
+
+@functools.lru_cache(maxsize=256)
+def _lazy_column(column: Column) -> LazyColumn:
+    return LazyColumn(**vars(column))
+
+
+def _lazily(cell: Any) -> Any:
+    if type(cell) is Member:
+        return Member(cell.shard, cell.number, _lazy_column(cell.column))
+    return list(map(_lazily, cell)) if type(cell) is list else cell
+
+
+class _RowForFunction(collections.UserDict[str, Any]):
+    """It reads a whole picture only if the function looks at it."""
+
+    def __getitem__(self, name: str) -> Any:
+        value = self.data[name]
+        if isinstance(value, LazyPicture):
+            value = self.data[name] = value.whole()
+        return value
 
 
 class _Work(NamedTuple):
@@ -43,6 +73,7 @@ class _Plan:
     work: list[_Work]
     hidden: list[str]  # The located columns that only the crop needs.
     header_only: str | None  # A hidden picture that is read just for its size.
+    lazy: list[str]  # The pictures that a cache need only give where the crop samples them.
     per_item: list[str]  # The located columns with a value for each view or frame.
     unshared: list[str]  # Those of them that a pose shares, until each view gets its own version.
     changed: list[str]  # The wanted columns whose values the crop changes or adds.
@@ -171,11 +202,20 @@ class Crops(Changing):
             work=[self._work(resolved, stored) for resolved in part.roles],
             hidden=hidden,
             header_only=header_only,
+            lazy=[name for name in self._lazy_columns(part) if name in located and name != header_only],
             per_item=[name for name in located if after[name].many],
             unshared=[name for name in located if after[name].many and not before[name].many],
             changed=changed,
             added=added,
         )
+
+    def _lazy_columns(self, part: Part) -> list[str]:
+        """Those that are a picture as a whole, and that no earlier step looks at."""
+        if not any(stored.source.store.cache for stored in self.sets):
+            return []
+        fields = [paths for resolved in part.roles for paths in resolved.only(roles.PICTURES).field_paths.values()]
+        whole = [path.column for paths in fields for path in paths if not path.inside]
+        return [name for name in whole if not self.parent.queryable[name].computed]
 
     def _needed_columns(self, resolved: ResolvedRoles, wanted: list[str]) -> list[str]:
         """The columns that decide the crop, and those that the wanted fields cannot move without."""
@@ -204,6 +244,8 @@ class Crops(Changing):
         row, steps = self.parent.locate(number, epoch, plan.located)
         if plan.header_only:
             row[plan.header_only] = bindings.read_by(row[plan.header_only], bindings.blank_image)
+        for name in plan.lazy:
+            row[name] = _lazily(row[name])
         for name in plan.added:
             row[name] = [None] * len(row[self._items]) if self._items else None
         return Location(row, (*steps, CropStep(self, plan, epoch)))
@@ -273,7 +315,7 @@ class Crops(Changing):
         (height, width), edge = sizes.pop(), step.plan.work[0].roles.geometry.pixel_center - 0.5
         return edge, edge, width + edge, height + edge
 
-    def _box_by_function(self, function: Callable[[Row], Any], view: Row, draw_key: str, step: CropStep) -> Box | None:
+    def _box_by_function(self, function: Callable[[Any], Any], view: Row, draw_key: str, step: CropStep) -> Box | None:
         """The function gets the visible columns of one view, and `rng` for draws that a resume repeats."""
         given = {name: view[name] for name in (*self.parent.fixed, *self.parent.columns) if name in view}
         if self._items == "views":
@@ -281,7 +323,7 @@ class Crops(Changing):
             given["view"] = view["view"]
             del given["views"]
         given.setdefault("rng", np.random.default_rng(self.cropper.draws(step.epoch, f"{draw_key} box")))
-        return crops.as_box(function(given))
+        return crops.as_box(function(_RowForFunction(given)))
 
     def _crop_view(
         self, view: Row, arrays: list[Arrays], box: Box, draw_key: str, mirror_key: str, step: CropStep

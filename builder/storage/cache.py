@@ -1,6 +1,6 @@
 """`Cache`: a size-limited local folder for fetched bytes, decoded pixels and scanned fields. See docs/caching.md.
 
-An entry is one file that ends in its checksum, so a torn or damaged one is a miss, and no process needs a lock.
+Each set has a folder there, with an `EntryLog`, a ledger that counts its size, and the name of its source.
 """
 
 import contextlib
@@ -17,19 +17,34 @@ from typing import IO, Any, NamedTuple
 import xxhash
 
 from ..errors import UsageError
-from . import owned_folder
+from . import entry_log, owned_folder
+from .entries import Entries
+from .entry_log import SEAL_BYTES, EntryLog, Key
 from .file import CHUNK
 from .local import LocalFile, PathLike, local_folder, read_if_present
 from .owned_folder import OwnedFolder
 
-_BLOCK = 4096
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_LEDGER, _SOURCE, _IN_USE = "blocks", "source", "in-use"
 # A set's ledger grows by one byte for each block that the set takes. Appends are atomic, so the count needs no lock.
-_LEDGER, _LABEL = "blocks", "source"
+_BLOCK = 1024
+_PREFIX = "set2-"
+# Earlier releases kept a file for each entry, in folders that are counted and dropped here, but never read.
+_OLD_BLOCK, _OLD_PREFIX = 4096, "set-"
+_SET_FOLDER = re.compile(f"({_PREFIX}|{_OLD_PREFIX})([0-9a-f]{{16}})")
+# A reader on a machine that has died cannot be told from a live one, so it protects its set only for so long.
+_LONGEST_IDLE_SECONDS = 7 * 24 * 3600
+_MEASURED_REFUSALS = 64
 
 
 class CachedSet(NamedTuple):
-    """A set with entries in a cache."""
+    """A set with entries in a cache.
+
+    Attributes:
+        source: Its folder or address.
+        bytes: What it takes of the limit.
+        last_used: Seconds since the epoch of Unix.
+    """
 
     source: str
     bytes: int
@@ -40,8 +55,13 @@ class CachedSet(NamedTuple):
 class Cache:
     """A local cache that workers, ranks and separate jobs may share. Pass it as `cache=`.
 
-    `folder` defaults to $POSE_SHARDS_CACHE, or else pose-shards in $HF_HOME or ~/.cache. `limit` is in bytes, or a
-    text such as "50GB". With `pixels`, decoded images are kept too, compressed without loss.
+    Args:
+        folder: The default is $POSE_SHARDS_CACHE, or else pose-shards in $HF_HOME or ~/.cache.
+        limit: Bytes, or a text such as "50GB".
+        pixels: Keep decoded images too, without loss. For crops, only the parts that they can reach are kept.
+
+    Raises:
+        UsageError: `limit` is no size.
     """
 
     folder: str
@@ -51,27 +71,39 @@ class Cache:
     def __init__(self, folder: PathLike | None = None, limit: int | float | str = "20GB", pixels: bool = True) -> None:
         home = os.environ.get("HF_HOME") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         folder = folder or os.environ.get("POSE_SHARDS_CACHE") or os.path.join(home, "pose-shards")
-        found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?) ?([kmgt]i?)?b?", str(limit).strip().lower())
-        if not found:
-            raise UsageError(f"limit is {limit!r}, but must be a number of bytes, or a size such as '50GB'.")
-        vars(self).update(
-            folder=local_folder(folder), limit=int(float(found[1]) * _UNITS[found[2] or ""]), pixels=pixels
-        )
+        vars(self).update(folder=local_folder(folder), limit=_as_bytes(limit), pixels=pixels)
 
     def sets(self) -> list[CachedSet]:
-        """The sets that have entries here, the least recently used first."""
-        return [
-            CachedSet(
-                (read_if_present(os.path.join(folder, _LABEL)) or b"unknown").decode(errors="replace"), size, used
-            )
-            for used, size, folder in _usage(self.folder)
-        ]
+        """List the sets that have entries here.
+
+        Returns:
+            Each with its source, its size and its time of last use. The least recently used comes first.
+        """
+        sets = []
+        for usage in _usage(self.folder):
+            source = read_if_present(os.path.join(usage.folder, _SOURCE)) or b"unknown"
+            sets.append(CachedSet(source.decode(errors="replace"), usage.bytes, usage.last_used))
+        return sets
 
     def clear(self, source: str | None = None) -> None:
-        """Drop every entry, or those of one source as `sets` names it. Other files in the folder stay."""
-        for folder in [_folder_of(self, source)] if source else glob.glob(_folder_of(self, None)):
-            _drop(folder)
+        """Drop entries, also those of a set in use, whose readers then go on without them. Other files stay.
+
+        Args:
+            source: One set, as `sets` names it. By default, all.
+        """
+        for name in _set_folders(self.folder):
+            if source is None or name.endswith(_id_of(source)):
+                _drop(os.path.join(self.folder, name))
         owned_folder.sweep(os.path.join(self.folder, "scratch"))
+        for readers in glob.glob(os.path.join(glob.escape(self.folder), _IN_USE, "*")):
+            owned_folder.sweep(readers)
+
+
+def _as_bytes(limit: int | float | str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?) ?([kmgt]i?)?b?", str(limit).strip().lower())
+    if not match:
+        raise UsageError(f"limit is {limit!r}, but must be a number of bytes, or a size such as '50GB'.")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
 
 
 def as_cache(cache: Cache | bool | None) -> Cache | None:
@@ -80,155 +112,195 @@ def as_cache(cache: Cache | bool | None) -> Cache | None:
     return Cache() if cache is True else cache or None
 
 
-def _folder_of(cache: Cache, source: str | None) -> str:
-    """The folder of one set, or the glob for those of all."""
-    if source is None:
-        return os.path.join(glob.escape(cache.folder), "set-" + "[0-9a-f]" * 16)
-    return os.path.join(cache.folder, "set-" + xxhash.xxh3_64_hexdigest(os.fsencode(source)))
+def _id_of(source: str) -> str:
+    return xxhash.xxh3_64_hexdigest(os.fsencode(source))
 
 
-def _usage(root: str) -> list[tuple[float, int, str]]:
-    """Each set's time of last use, bytes and folder, the oldest first."""
-    found = []
-    for name in os.listdir(root) if os.path.isdir(root) else ():
-        if name.startswith("set-") and len(name) == 20:
-            with contextlib.suppress(OSError):
-                status = os.stat(os.path.join(root, name, _LEDGER))
-                found.append((status.st_mtime, status.st_size * _BLOCK, os.path.join(root, name)))
-    return sorted(found)
+def _set_folders(root: str) -> list[str]:
+    return list(filter(_SET_FOLDER.fullmatch, os.listdir(root))) if os.path.isdir(root) else []
+
+
+class _Usage(NamedTuple):
+    last_used: float
+    bytes: int
+    folder: str
+
+
+def _usage(root: str) -> list[_Usage]:
+    """That of each set, the least recently used first."""
+    usage = []
+    for name in _set_folders(root):
+        with contextlib.suppress(OSError):
+            status = os.stat(os.path.join(root, name, _LEDGER))
+            block = _BLOCK if name.startswith(_PREFIX) else _OLD_BLOCK
+            usage.append(_Usage(status.st_mtime, status.st_size * block, os.path.join(root, name)))
+    return sorted(usage)
 
 
 def _drop(folder: str) -> None:
     """The ledger goes last, so that what a kill leaves is still counted."""
+    for name in (entry_log.INDEX, entry_log.DATA):
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(folder, name))
     for inner in glob.glob(os.path.join(glob.escape(folder), "??")):
         shutil.rmtree(inner, ignore_errors=True)
     shutil.rmtree(folder, ignore_errors=True)
 
 
-class Entries:
-    """A folder of checked entries. No failure to read or write one is an error."""
-
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-
-    def _path(self, key: str) -> str:
-        name = xxhash.xxh3_128_hexdigest(key.encode(errors="surrogatepass"))
-        return f"{self.folder}/{name[:2]}/{name[2:]}"
-
-    def _admit(self, size: int) -> bool:
-        return True
-
-    def has(self, key: str) -> bool:
-        return os.path.exists(self._path(key))
-
-    def get(self, key: str) -> memoryview | None:
-        path = self._path(key)
-        try:
-            file = LocalFile.open(path)
-            data = memoryview(file.read(0, file.size))
-        except OSError:
-            return None
-        return body if _seal(path, body := data[:-8]) == data[-8:] else None
-
-    def put(self, key: str, *parts: Any) -> bool:
-        """Tells whether the entry was written. Processes that race here write the same bytes."""
-        path, size = self._path(key), sum(map(len, parts)) + 8
-        try:
-            with self._created(path, size) as file:
-                file.writelines([*parts, _seal(path, *parts)])
-        except OSError:
-            return False
-        return True
-
-    def _created(self, path: str, size: int) -> IO[bytes]:
-        there = os.path.getsize(path) if os.path.exists(path) else 0
-        if size > there and not self._admit(size - there):
-            raise OSError("The cache is full.")
-        try:
-            return open(path, "wb")
-        except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            return open(path, "wb")
-
-    def remove(self, key: str) -> bool:
-        with contextlib.suppress(OSError):
-            os.unlink(self._path(key))
-            return True
-        return False
-
-    def get_file(self, key: str) -> LocalFile | None:
-        """An entry that is too large for memory, such as a tar. All of it is checked now."""
-        if (digest := self.get(key + " digest")) is None or not self.has(key):
-            return None
-        file, found = LocalFile.open(self._path(key)), xxhash.xxh3_64()
-        for chunk in file.chunks(0, file.size):
-            found.update(chunk)
-        return file if found.digest() == digest else None
-
-    def put_file(self, key: str, source: LocalFile) -> None:
-        digest = xxhash.xxh3_64()
-        with contextlib.suppress(OSError):
-            self.remove(key)  # Somebody may be reading the old file.
-            with self._created(self._path(key), source.size) as file:
-                for chunk in source.chunks(0, source.size):
-                    digest.update(chunk)
-                    file.write(chunk)
-            self.put(key + " digest", digest.digest())
+def _readers_folder(set_folder: str) -> str:
+    """Each open reader of a set owns a folder in this one. It is outside the set's, which may be dropped."""
+    root, name = os.path.split(set_folder)
+    return os.path.join(root, _IN_USE, name)
 
 
-def _seal(path: str, *parts: Any) -> bytes:
-    """The entry's name is hashed too, so an entry under another name is a miss."""
-    digest = xxhash.xxh3_64(path[-30:].encode())
-    for part in parts:
-        digest.update(part)
-    return digest.digest()
+def _is_in_use(usage: _Usage) -> bool:
+    readers = _readers_folder(usage.folder)
+    owned_folder.sweep(readers)
+    return os.path.isdir(readers) and time.time() - usage.last_used < _LONGEST_IDLE_SECONDS
+
+
+def _give_up(folder: OwnedFolder, owner: int) -> None:
+    if os.getpid() == owner:
+        folder.give_up()
+        owned_folder.sweep(os.path.dirname(folder.path))
 
 
 class SetCache(Entries):
-    """The entries of one set. When full it admits no more: under a shuffle, that keeps more hits than evicting does."""
+    """The entries of one set, which no other set evicts while a reader has a `claim` on it.
+
+    When the cache is full it admits no more: under a shuffle, that keeps more hits than evicting does. Only whole tars
+    have files of their own.
+    """
 
     def __init__(self, cache: Cache, source: str) -> None:
-        super().__init__(_folder_of(cache, source))
-        self.cache, self._source = cache, source
-        self._opened, self._touched, self._refused = time.time(), 0.0, 0.0
+        super().__init__(os.path.join(cache.folder, _PREFIX + _id_of(source)))
+        self.cache, self.source = cache, source
+        self.log = EntryLog(self.folder)
+        self.traffic = 0  # The bytes of the entries that this process has used or wanted to add.
+        self.refusals = 0
+        self.lacks_room = False  # Whether the limit was the cause of a refusal.
+        self._ledger = os.path.join(self.folder, _LEDGER)
+        self._opened_at, self._touched_at, self._refused_at = time.time(), 0.0, 0.0
+        self._release: weakref.finalize | None = None
+        self._first_claim: str | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_release": None, "_touched_at": 0.0}
+
+    def claim(self) -> None:
+        """Mark the set as in use, until `close` or the end of this object. A copy in another process does so too."""
+        claim = OwnedFolder(_readers_folder(self.folder))
+        self._release = weakref.finalize(self, _give_up, claim, os.getpid())
+        for _ in range(2):  # Another reader that ends may remove the empty parent just as this folder is made.
+            with contextlib.suppress(OSError):
+                claim.make()
+                break
+        self._first_claim = self._first_claim or claim.path
+
+    def close(self) -> None:
+        """Let other sets evict this one. Using it again takes that back."""
+        self.log.close()
+        if self._release:
+            self._release()
+        self._release, self._touched_at = None, 0.0
+
+    def is_first_to_tell(self) -> bool:
+        """True for one call only, among all the workers that have a copy of this object."""
+        if self._first_claim is None:
+            return True
+        try:
+            os.mkdir(os.path.join(self._first_claim, "told"))
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
 
     @property
     def is_full(self) -> bool:
-        """As far as this process has just seen. It spares compressing what would be refused."""
-        return time.time() - self._refused < 1
+        """As far as this process has just seen. It spares preparing what would be refused.
+
+        The first entries that do not fit are prepared all the same, since their sizes tell what the set needs.
+        """
+        return self.refusals >= _MEASURED_REFUSALS and time.time() - self._refused_at < 1
+
+    def find(self, key: Key) -> list[entry_log.Entry]:
+        """A key's entries in the `log`, the newest first."""
+        now = time.time()
+        if now - self._touched_at > 1:
+            self._touched_at = now
+            if self._first_claim and self._release is None:
+                self.claim()
+            with contextlib.suppress(OSError):
+                os.utime(self._ledger, (now, now))
+        return self.log.find(key)
+
+    def append(self, key: Key, stored: Any, head_size: int) -> bool:
+        """Like `EntryLog.append`, but within the limit. Tells whether the entry was written."""
+        self.traffic += len(stored)
+        try:
+            if not self._admit(len(stored)):
+                return False
+            self.log.append(key, stored, head_size)
+        except OSError:
+            self._note_refusal()  # The disk is full, or cannot be written.
+            return False
+        return True
+
+    def has(self, key: str) -> bool:
+        return bool(self.find(Key.of(key)))
 
     def get(self, key: str) -> memoryview | None:
-        if (now := time.time()) - self._touched > 1:
-            self._touched = now
-            with contextlib.suppress(OSError):
-                os.utime(os.path.join(self.folder, _LEDGER), (now, now))
-        return super().get(key)
+        hashed = Key.of(key)
+        for entry in self.find(hashed)[:1]:
+            self.traffic += entry.size
+            return self.log.head(hashed, entry)
+        return None
+
+    def put(self, key: str, *parts: Any) -> bool:
+        stored = bytearray().join([bytes(SEAL_BYTES), *parts])
+        return self.append(Key.of(key), stored, len(stored) - SEAL_BYTES)
 
     def _admit(self, size: int) -> bool:
-        ledger, blocks = os.path.join(self.folder, _LEDGER), size // _BLOCK + 1 + (size % _BLOCK > _BLOCK - 64)
-        if not os.path.exists(ledger):
-            _drop(self.folder)  # Entries without a ledger would not be counted.
+        # The index and the ledger itself take a little for each entry too.
+        blocks = (size + size // _BLOCK + 64) // _BLOCK + 1
+        has_data = os.path.exists(os.path.join(self.folder, entry_log.DATA))
+        is_new = not os.path.exists(self._ledger)
+        if is_new:
             blocks += 1
-        if not self._make_room(blocks * _BLOCK):
-            self._refused = time.time()
-            return False
-        if not os.path.exists(ledger):
-            os.makedirs(self.folder, exist_ok=True)
-            open(ledger, "ab").close()
-            with open(os.path.join(self.folder, _LABEL), "wb") as file:
-                file.write(os.fsencode(self._source))
-        with open(ledger, "ab", buffering=0) as file:
-            file.write(bytes(blocks))
-        return self._make_room(0)  # Another process may have taken the same room.
+            if has_data:
+                _drop(self.folder)  # Entries without a ledger would not be counted.
+        if self._make_room(blocks * _BLOCK):
+            if is_new:
+                self._start_folder()
+            with open(self._ledger, "ab", buffering=0) as ledger:
+                ledger.write(bytes(blocks))
+            if self._make_room(0):  # Another process may have taken the same room.
+                return True
+        self.lacks_room = True
+        self._note_refusal()
+        return False
+
+    def _note_refusal(self) -> None:
+        self.refusals += 1
+        self._refused_at = time.time()
+
+    def _start_folder(self) -> None:
+        os.makedirs(self.folder, exist_ok=True)
+        open(self._ledger, "ab").close()
+        with open(os.path.join(self.folder, _SOURCE), "wb") as file:
+            file.write(os.fsencode(self.source))
 
     def _make_room(self, size: int) -> bool:
-        """Drop other sets, but none that was used since this one was opened: two in use must not evict each other."""
+        """Drop other sets, but none that is in use or has been used since this one was opened."""
+        if size > self.cache.limit:
+            return False
         usage = _usage(self.cache.folder)
-        excess = sum(taken for _, taken, _ in usage) + size - self.cache.limit
-        for used, taken, folder in usage:
-            if excess > 0 and size <= self.cache.limit and folder != self.folder and used < self._opened:
-                _drop(folder)
-                excess -= taken
+        excess = sum(each.bytes for each in usage) + size - self.cache.limit
+        for other in usage:
+            if excess <= 0:
+                break
+            if other.folder != self.folder and other.last_used < self._opened_at and not _is_in_use(other):
+                _drop(other.folder)
+                excess -= other.bytes
         return excess <= 0
 
 
@@ -237,7 +309,7 @@ class Scratch(Entries):
 
     def __init__(self, cache: Cache) -> None:
         self._owned: OwnedFolder | None = OwnedFolder(os.path.join(cache.folder, "scratch"))
-        self._owner, self._root = os.getpid(), cache.folder
+        self._owner = os.getpid()
         self._end: weakref.finalize | None = None
         super().__init__(self._owned.path)
 
@@ -245,21 +317,16 @@ class Scratch(Entries):
         return vars(self) | {"_owned": None, "_end": None}
 
     def _admit(self, size: int) -> bool:
-        if self._owned and os.getpid() == self._owner and not (self._end and self._end.alive):
+        is_made = self._end is not None and self._end.alive
+        if self._owned and os.getpid() == self._owner and not is_made:
             owned_folder.sweep(os.path.dirname(self.folder))
             self._owned.make()
-            self._end = weakref.finalize(self, _end_scratch, self._owned, self._owner)
+            self._end = weakref.finalize(self, _give_up, self._owned, self._owner)
         return os.path.isdir(self.folder)
 
     def clear(self) -> None:
         if self._end:
             self._end()
-
-
-def _end_scratch(folder: OwnedFolder, owner: int) -> None:
-    if os.getpid() == owner:
-        folder.give_up()
-        owned_folder.sweep(os.path.dirname(folder.path))
 
 
 def unnamed_copy(stream: IO[bytes], cache: Cache) -> LocalFile:

@@ -42,6 +42,8 @@ class CachedStore(Store):
     def __init__(self, store: Store, cache: SetCache | None, scratch: Scratch, memory: Memory, commit: str) -> None:
         self._store, self._memory, self._commit = store, memory, commit
         self.local, self.cache, self.scratch = store.local, cache, scratch
+        if cache:
+            cache.claim()
 
     def _ask(self, question: str, ask: Callable[[], Any]) -> Any:
         return ask() if self.local else self._memory.ask(f"{self._commit} {question}", ask, bool(self._commit))

@@ -1,0 +1,81 @@
+"""The parts of a picture that a crop samples, in whole pixels of the picture after it has been halved so often."""
+
+import math
+from typing import NamedTuple
+
+Box = tuple[float, float, float, float]  # Left, top, right, bottom.
+_MARGIN = 2  # Bilinear sampling reads the next pixel, and OpenCV rounds its coordinates.
+
+
+class Region(NamedTuple):
+    """The right and the bottom edge are outside it."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+    @classmethod
+    def around(cls, box: Box, pixel_center: float, halvings: int, height: int, width: int) -> "Region":
+        """What sampling within a box of the source reads from the halved picture, which has this size."""
+        step = 1 << halvings
+        origin = pixel_center + (step - 1) / 2
+        left, top, right, bottom = box
+        return cls(
+            min(max(math.floor((left - origin) / step) - _MARGIN + 1, 0), width),
+            min(max(math.floor((top - origin) / step) - _MARGIN + 1, 0), height),
+            min(max(math.floor((right - origin) / step) + _MARGIN + 1, 0), width),
+            min(max(math.floor((bottom - origin) / step) + _MARGIN + 1, 0), height),
+        )
+
+    @property
+    def area(self) -> int:
+        return (self.right - self.left) * (self.bottom - self.top)
+
+    def covers(self, other: "Region") -> bool:
+        left, top, right, bottom = other
+        return self.left <= left and self.top <= top and self.right >= right and self.bottom >= bottom
+
+
+class Strip(NamedTuple):
+    """The pixels between two parallel lines: x is within `half_width` of `x_at_zero + slope * y`."""
+
+    x_at_zero: float
+    slope: float
+    half_width: float
+
+
+class Footprint(NamedTuple):
+    """What one crop samples: a region, less the corners that a turned crop leaves out."""
+
+    halvings: int
+    region: Region
+    strips: list[Strip]
+    reach: Region  # What this row's crops sample in any epoch. It covers `region`.
+
+    def columns(self, top: int, bottom: int) -> tuple[int, int]:
+        """The first column that is sampled in these rows, and the one after the last."""
+        left: float = self.region.left
+        right: float = self.region.right - 1
+        for x_at_zero, slope, half_width in self.strips:
+            low, high = x_at_zero + slope * top, x_at_zero + slope * (bottom - 1)
+            if slope < 0:
+                low, high = high, low
+            if low - half_width > left:
+                left = low - half_width
+            if high + half_width < right:
+                right = high + half_width
+        return int(left), int(right) + 1
+
+
+def strip(x: float, y: float, slope: float, half_width: float, pixel_center: float, halvings: int) -> Strip:
+    """What sampling within a strip of the source reads from the halved picture. Its middle line passes (x, y)."""
+    step = 1 << halvings
+    origin = pixel_center + (step - 1) / 2
+    x, y = (x - origin) / step, (y - origin) / step
+    return Strip(x - slope * y, slope, half_width / step + _MARGIN * (1 + abs(slope)))
+
+
+def halved_length(length: int, halvings: int) -> int:
+    """An odd length is rounded up at each step."""
+    return -(-length >> halvings)

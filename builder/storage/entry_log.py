@@ -1,0 +1,164 @@
+"""Many cache entries in two files that only grow: `data` has their bytes, and `index` a record for each.
+
+Any number of processes append to both with no lock. A record is written after its data, and is only a hint: the entry
+carries a seal of its key and its bytes, so whatever is torn, damaged or misplaced is a miss.
+"""
+
+import bisect
+import os
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from .local import LocalFile, pread
+
+DATA, INDEX = "data", "index"
+SEAL_BYTES = 8
+
+_RECORD = struct.Struct("<4q")  # The key's hash, and then an `Entry`.
+_HASHES = struct.Struct("<qQ")
+_APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
+_FEWEST_TO_SORT = 4096
+
+
+class Key(NamedTuple):
+    hash: int  # Finds the records.
+    seed: int  # Goes into the seal, so that two keys with one hash cannot pass for each other.
+
+    @classmethod
+    def of(cls, text: str) -> "Key":
+        return cls(*_HASHES.unpack(xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"))))
+
+
+class Entry(NamedTuple):
+    """A seal, a head that the seal covers, and a body that is read in parts and checked by what the head says."""
+
+    offset: int
+    head_size: int
+    body_size: int
+
+    @property
+    def size(self) -> int:
+        return SEAL_BYTES + self.head_size + self.body_size
+
+    @property
+    def body_offset(self) -> int:
+        return self.offset + SEAL_BYTES + self.head_size
+
+
+class _Snapshot(NamedTuple):
+    """The records that this process has read. Threads replace it as a whole, so they need no lock."""
+
+    index_file: LocalFile
+    data_file: LocalFile
+    bytes_read: int
+    # Older records are in arrays, sorted by hash, since a dict of millions would take several times the memory.
+    hashes: memoryview
+    entries: np.ndarray
+    recent: dict[int, list[Entry]]
+
+
+class EntryLog:
+    """The entries in one folder. A key may have several. No failure to read one is an error."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._snapshot: _Snapshot | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_snapshot": None}
+
+    def close(self) -> None:
+        self._snapshot = None
+
+    def find(self, key: Key) -> list[Entry]:
+        """The newest comes first."""
+        try:
+            snapshot = self._current()
+        except OSError:
+            self._snapshot = None
+            return []
+        entries = snapshot.recent.get(key.hash, [])[::-1]
+        position = bisect.bisect_right(snapshot.hashes, key.hash)
+        while position and snapshot.hashes[position - 1] == key.hash:
+            position -= 1
+            entries.append(Entry(*snapshot.entries[position].tolist()))
+        return entries
+
+    def _current(self) -> _Snapshot:
+        snapshot = self._snapshot or self._opened()
+        status = os.fstat(snapshot.index_file.descriptor)
+        if not status.st_nlink or status.st_size < snapshot.bytes_read:
+            snapshot = self._opened()  # Somebody has cleared the cache.
+            status = os.fstat(snapshot.index_file.descriptor)
+        if status.st_size >= snapshot.bytes_read + _RECORD.size:
+            snapshot = _with_new_records(snapshot, status.st_size)
+        self._snapshot = snapshot
+        return snapshot
+
+    def _opened(self) -> _Snapshot:
+        index, data = (LocalFile.open(os.path.join(self._folder, name)) for name in (INDEX, DATA))
+        return _Snapshot(index, data, 0, memoryview(b"").cast("q"), np.empty((0, 3), np.int64), {})
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Bytes of `data` that nothing has checked yet. They are too few if the file is cut or gone."""
+        snapshot = self._snapshot
+        try:
+            return pread(snapshot.data_file.descriptor, size, offset) if snapshot else b""
+        except OSError:
+            return b""
+
+    def head(self, key: Key, entry: Entry) -> memoryview | None:
+        """None unless it is whole, and was written for this key."""
+        stored = memoryview(self.read(entry.offset, SEAL_BYTES + entry.head_size))
+        head = stored[SEAL_BYTES:]
+        if xxhash.xxh3_64_digest(head, key.seed) == stored[:SEAL_BYTES]:
+            return head
+        snapshot = self._snapshot
+        if snapshot and not os.fstat(snapshot.data_file.descriptor).st_nlink:
+            self._snapshot = None  # New entries go into a new file.
+        return None
+
+    def append(self, key: Key, stored: Any, head_size: int) -> None:
+        """Add an entry. `stored` is a writable buffer with room for the seal, and then the head and the body.
+
+        Raises:
+            OSError: It could not be written.
+        """
+        buffer = memoryview(stored)
+        buffer[:SEAL_BYTES] = xxhash.xxh3_64_digest(buffer[SEAL_BYTES : SEAL_BYTES + head_size], key.seed)
+        data = LocalFile(os.open(os.path.join(self._folder, DATA), _APPEND, 0o666))
+        if os.write(data.descriptor, buffer) < len(buffer):
+            raise OSError("The disk is full.")
+        offset = os.lseek(data.descriptor, 0, os.SEEK_CUR) - len(buffer)
+        record = _RECORD.pack(key.hash, offset, head_size, len(buffer) - SEAL_BYTES - head_size)
+        index = LocalFile(os.open(os.path.join(self._folder, INDEX), _APPEND, 0o666))
+        # A record that was cut short is filled up, or all later ones would be out of step.
+        os.write(index.descriptor, bytes(-index.size % _RECORD.size) + record)
+
+
+def _with_new_records(snapshot: _Snapshot, index_size: int) -> _Snapshot:
+    new = snapshot.index_file.read(snapshot.bytes_read, index_size - snapshot.bytes_read)
+    records = np.frombuffer(new, "<i8", len(new) // _RECORD.size * 4).reshape(-1, 4)
+    snapshot = snapshot._replace(bytes_read=snapshot.bytes_read + records.nbytes)
+    # A damaged record must not make anybody read more than the file holds.
+    places, data_size = records[:, 1:], snapshot.data_file.size
+    is_in_file = ((places >= 0) & (places <= data_size)).all(1)
+    if not is_in_file.all() and not os.fstat(snapshot.data_file.descriptor).st_nlink:
+        raise FileNotFoundError("These records are of a new data file.")
+    records = records[is_in_file]
+
+    if len(snapshot.recent) + len(records) < max(_FEWEST_TO_SORT, len(snapshot.hashes) // 8):
+        for key_hash, *place in records.tolist():
+            entries = snapshot.recent.setdefault(key_hash, [])
+            if Entry(*place) not in entries:  # Another thread may have read the same records.
+                entries.append(Entry(*place))
+        return snapshot
+
+    recent = [(key_hash, *entry) for key_hash, entries in list(snapshot.recent.items()) for entry in entries]
+    older = np.column_stack([np.asarray(snapshot.hashes), snapshot.entries])
+    records = np.concatenate([older, np.array(recent, np.int64).reshape(-1, 4), records])
+    order = np.argsort(records[:, 0], kind="stable")
+    return snapshot._replace(hashes=records[order, 0].data, entries=records[order, 1:], recent={})
