@@ -22,7 +22,8 @@ def add_commands(add_command: AddCommand) -> None:
     flags.add_source(parser)
     flags.add_geometry(parser)
     parser.flag("--port", "on 127.0.0.1; default: 8080, or the next free one", type=int, default=8080)
-    parser.flag("--split", "default: the first")
+    parser.flag("--split", "the one to begin with; default: the first")
+    parser.flag("--tolerance", "how many pixels a keypoint may be off; default: the set's, or 1", type=float)
     parser.switch("--no-browser", "only print the address")
 
 
@@ -35,16 +36,24 @@ def show(
 
     located = flags.located(source, options)
     reader = ShardReader(located, split or next(iter(open_set(located).filled)))
-    files = contact_sheet.show(reader.row_table, flags.pose_list(poses), keypoints, 0, out, 1)[1]
+    files = contact_sheet.show(reader.row_table, flags.pose_list(poses), keypoints, reader.epoch, out, 1)[1]
     print(f"Wrote {files[0]}." if len(files) == 1 else f"Wrote {len(files)} pages: {files[0]} to {files[-1]}.")
 
 
-def view(source: str, geometry: str | None, port: int, split: str | None, no_browser: bool, **options: Any) -> None:
-    from ..read.reader import tables_of
+def view(
+    source: str,
+    geometry: str | None,
+    port: int,
+    split: str | None,
+    tolerance: float | None,
+    no_browser: bool,
+    **options: Any,
+) -> None:
+    from ..shards.shard_set import open_set
     from ..view.viewer import Viewer
 
-    tables = tables_of(flags.located(source, options), split)
-    viewer = Viewer(next(iter(tables.values())), flags.geometry_in(geometry), port)
+    shard_set = open_set(flags.located(source, options))
+    viewer = Viewer(shard_set, flags.geometry_in(geometry), port, split, tolerance, wait=False)
     print(f"{source} is at {viewer.url}. Ctrl-C ends it.", flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         if not no_browser and sys.stdin and sys.stdin.isatty():

@@ -1,130 +1,163 @@
 """The viewer's 3D scene: the cameras of one pose with their images, its skeleton, and its depth as points."""
 
+import contextlib
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import UsageError
 from ..geometry import cameras, shapes
-from ..geometry.arrays import Arrays
 from ..geometry.cameras import Camera
+from ..geometry.declaration import Geometry
 from ..geometry.depth import Surface
-from ..read.views import View
-from . import contact_sheet, overlays
+from . import overlays, pictures
+from .stage import Outlook, ShownView, Stage
 
-_MOST_POINTS, _THUMBNAIL = 150_000, 256
+_MOST_POINTS = 150_000
+_MOST_NAMES = 300
+_FEW_CAMERAS = 12
+_THUMBNAIL = 256
 _DISTANCE = 3.0  # Whatever the set's unit, the scene is scaled so that the cameras are this far from the subject.
 
 
-class _Posed(NamedTuple):
-    view: View
-    arrays: Arrays
+class PlacedView(NamedTuple):
+    shown: ShownView
     camera: Camera
 
+    @property
+    def geometry(self) -> Geometry:
+        return self.shown.view.geometry
+
+    @property
+    def eye(self) -> np.ndarray:
+        return self.camera.to_world(np.zeros(3))
+
     def skeletons(self) -> np.ndarray:
-        return self.camera.to_world(cameras.in_camera(self.view.geometry, self.arrays, self.camera))
+        return self.camera.to_world(cameras.in_camera(self.geometry, self.shown.arrays, self.camera))
 
 
-class Scene:
-    def __init__(self, server: Any) -> None:
-        self._server, self._nodes, self._has_looked = server, list[Any](), False
-        self.depth = server.scene.add_frame("/depth", show_axes=False)
+def placed_views(views: Sequence[ShownView]) -> list[PlacedView]:
+    """The views whose cameras have a place. If none has extrinsics, the first with 3D content is at the origin."""
+    candidates = []
+    for shown in views:
+        if shown.arrays and cameras.has_pose(shown.view.geometry, shown.arrays):
+            with contextlib.suppress(UsageError), np.errstate(all="ignore"):  # The verdict has any such fault.
+                camera = Camera.of(shown.view.geometry, shown.arrays)
+                if np.isfinite(camera.R).all() and np.isfinite(camera.t).all() and abs(np.linalg.det(camera.R)) > 1e-9:
+                    candidates.append(PlacedView(shown, camera))
+    with_extrinsics = [placed for placed in candidates if placed.shown.arrays.keys() & cameras.POSE_ROLES]
+    at_origin = [placed for placed in candidates if placed.shown.arrays.keys() & {"K", "focal", "keypoints3d"}]
+    return with_extrinsics or at_origin[:1]
 
-    def clear(self) -> None:
-        while self._nodes:
-            self._nodes.pop().remove()
 
-    def show(self, found: Sequence[View]) -> None:
-        posed = [_Posed(view, arrays := view.arrays(), Camera.of(view.geometry, arrays)) for view in found]
-        posed = [each for each in posed if cameras.has_pose(each.view.geometry, each.arrays)]
-        placed = [each for each in posed if {"R", "t", "extrinsics"} & each.arrays.keys()]
-        posed = placed or [each for each in posed if {"K", "focal", "keypoints3d"} & each.arrays.keys()][:1]
-        if not posed:
-            self._show_flat(found)
-            return
-        eyes = np.array([each.camera.to_world(np.zeros(3)) for each in posed])
-        skeletons = next((joints for each in posed if (joints := each.skeletons()).size), np.empty((0, 0, 3)))
-        clouds = [_cloud(each, _MOST_POINTS // len(posed)) for each in posed if "depth" in each.arrays and _lens(each)]
-        cloud = np.concatenate([np.empty((0, 6)), *clouds])
-        subject = next(each for each in (skeletons.reshape(-1, 3), cloud[:, :3], eyes) if np.isfinite(each).any())
-        centre = np.nanmedian(subject, 0)
-        factor = _DISTANCE / (float(np.median(np.linalg.norm(eyes - centre, axis=1))) or _DISTANCE)
-        scene = self._server.scene
-        if not self._has_looked:
-            self._look(posed, (eyes - centre) * factor)
-        for at, (each, eye) in enumerate(zip(posed, (eyes - centre) * factor, strict=True)):
-            self._add_camera(f"/camera_{at}", each, eye, 0.3 if len(posed) <= 12 else 0.12)
-        if len(cloud):
-            points, colours = (cloud[:, :3] - centre) * factor, cloud[:, 3:].astype(np.uint8)
-            self._nodes.append(scene.add_point_cloud("/depth/points", points, colours, point_size=0.004))
-        if skeletons.size:
-            self._add_skeletons((skeletons - centre) * factor, posed[0].view.geometry.bones)
+def show(stage: Stage, views: Sequence[PlacedView], selected: str, on_click: Callable[[str], None]) -> Outlook:
+    """Add the scene. The result has all cameras in sight. `on_click` gets the name of a camera that is clicked."""
+    eyes = np.array([placed.eye for placed in views])
+    skeletons = np.empty((0, 0, 3))
+    for placed in sorted(views, key=lambda placed: placed.shown.verdict.badness):
+        skeletons = placed.skeletons()
+        if np.isfinite(skeletons).any():
+            break
+    with_depth = [
+        placed for placed in views if "depth" in placed.shown.arrays and cameras.is_intrinsic(placed.camera.K)
+    ]
+    cloud = np.concatenate([np.empty((0, 6)), *(_cloud(placed, _MOST_POINTS // len(views)) for placed in with_depth)])
 
-    def _look(self, posed: Sequence[_Posed], eyes: np.ndarray) -> None:
-        """Up is where the images have it, or the world's axis that is near that."""
-        up = -np.mean([each.camera.R[1] for each in posed], 0)
-        axis = int(np.argmax(np.abs(up)))
-        up = np.eye(3)[axis] * (np.sign(up[axis]) or 1)
-        back = eyes[0] - up * (eyes[0] @ up)
-        back = back / np.linalg.norm(back) if np.linalg.norm(back) > 1e-6 else np.roll(up, 1)
-        self._aim(_DISTANCE * (1.15 * back + 1.15 * np.cross(up, back) + 0.85 * up), 0.3 * up, up)
+    subject = next(points for points in (skeletons.reshape(-1, 3), cloud[:, :3], eyes) if np.isfinite(points).any())
+    centre = np.nanmedian(subject, 0)
+    scale = _DISTANCE / (float(np.median(np.linalg.norm(eyes - centre, axis=1))) or _DISTANCE)
+    eyes = (eyes - centre) * scale
+    size = 0.3 if len(views) <= _FEW_CAMERAS else 0.12
+    for number, (placed, eye) in enumerate(zip(views, eyes, strict=True)):
+        _add_camera(stage, number, placed, eye, size, selected, on_click)
+    if len(cloud):
+        points, colours = (cloud[:, :3] - centre) * scale, cloud[:, 3:].astype(np.uint8)
+        stage.add(stage.scene.add_point_cloud("/depth/points", points, colours, point_size=0.004), "Depth")
+    if np.isfinite(skeletons).any():
+        _add_skeletons(stage, (skeletons - centre) * scale, views[0].geometry)
+    return _outlook(views, eyes, margin=2 * size)
 
-    def _aim(self, position: np.ndarray, target: np.ndarray, up: np.ndarray) -> None:
-        self._server.scene.set_up_direction(up)
-        camera, self._has_looked = self._server.initial_camera, True
-        camera.position, camera.look_at, camera.up, camera.fov = position, target, up, math.radians(48)
 
-    def _show_flat(self, found: Sequence[View]) -> None:
-        """With no cameras, the images stand side by side."""
-        pictures = list(filter(None, (contact_sheet.photo(view, 1024 // math.isqrt(len(found))) for view in found)))
-        across = math.ceil(math.sqrt(len(pictures)))
-        for at, picture in enumerate(pictures):
-            width, height = np.array(picture.size) / max(picture.size) * 2.9 / across
-            x, y = (np.array(divmod(at, across))[::-1] + 0.5) * 3 / across - 1.5
-            image = np.asarray(picture)
-            self._nodes.append(self._server.scene.add_image(f"/image_{at}", image, width, height, position=(x, y, 0)))
-        if not self._has_looked:
-            self._aim(np.array([0, 0, -3.5]), np.zeros(3), np.array([0, -1.0, 0]))
+def _outlook(views: Sequence[PlacedView], eyes: np.ndarray, margin: float) -> Outlook:
+    """From above and beside the first camera. Up is the world's axis that is nearest to where the images have it."""
+    up_in_images = -np.mean([placed.camera.R[1] for placed in views], 0)
+    axis = int(np.argmax(np.abs(up_in_images)))
+    up = np.eye(3)[axis] * (np.sign(up_in_images[axis]) or 1)
+    outward = eyes[0] - up * (eyes[0] @ up)
+    length = np.linalg.norm(outward)
+    outward = outward / length if length > 1e-6 else np.roll(up, 1)
+    backward = outward + np.cross(up, outward) + 0.9 * up
+    with_subject = np.vstack([eyes, np.zeros(3)])
+    target = (with_subject.min(0) + with_subject.max(0)) / 2
+    radius = max(float(np.linalg.norm(with_subject - target, axis=1).max()) + margin, 1.0)
+    return Outlook(target, backward / np.linalg.norm(backward), up, radius, radius, is_round=True)
 
-    def _add_camera(self, name: str, posed: _Posed, eye: np.ndarray, size: float) -> None:
-        from viser.transforms import SO3
 
-        K, picture = posed.camera.K if _lens(posed) else None, contact_sheet.photo(posed.view, _THUMBNAIL)
-        height, width = shapes.size_of(posed.arrays) or (1, 1)
-        frustum = self._server.scene.add_camera_frustum(
-            name,
-            fov=2 * math.atan(height / 2 / K[1, 1]) if K is not None and height > 1 else 1.0,
-            aspect=width / height,
-            scale=size,
-            thickness=0.01,
-            color=(60, 60, 70),
-            image=picture and np.asarray(picture),
-            wxyz=SO3.from_matrix(posed.camera.R.T).normalize().wxyz,
-            position=eye,
+def _add_camera(
+    stage: Stage,
+    number: int,
+    placed: PlacedView,
+    eye: np.ndarray,
+    size: float,
+    selected: str,
+    on_click: Callable[[str], None],
+) -> None:
+    from viser.transforms import SO3
+
+    shown, K = placed.shown, placed.camera.K
+    name = shown.verdict.name
+    height, width = shapes.size_of(shown.arrays) or (1, 1)
+    has_lens = K is not None and cameras.is_intrinsic(K) and height > 1
+    frustum = stage.scene.add_camera_frustum(
+        f"/camera_{number}",
+        fov=2 * math.atan(height / 2 / K[1, 1]) if K is not None and has_lens else 1.0,
+        aspect=width / height,
+        scale=size,
+        thickness=4 if name == selected else 1.5,
+        thickness_units="screen",
+        color=shown.colour(selected),
+        image=shown.thumbnail(_THUMBNAIL),
+        wxyz=SO3.from_matrix(placed.camera.R.T).normalize().wxyz,
+        position=eye,
+    )
+    frustum.on_click(lambda _: on_click(name))
+    stage.add(frustum)
+    font_scale = 1.1 if name == selected else min(size * 3 + 0.25, 0.9)
+    label = stage.scene.add_label(
+        f"/camera_name_{number}", name, position=eye, anchor="bottom-center", font_screen_scale=font_scale
+    )
+    stage.add(label, *(() if name == selected else ("Names",)))
+
+
+def _add_skeletons(stage: Stage, skeletons: np.ndarray, geometry: Geometry) -> None:
+    has_place = np.isfinite(skeletons).all(-1)
+    points, numbers = skeletons[has_place], np.nonzero(has_place)[1]
+    extent = max(float(np.ptp(points, axis=0).max()), 0.05)
+    colours = overlays.side_colours(geometry, skeletons.shape[1])
+    joints = stage.scene.add_point_cloud(
+        "/joints", points, colours[numbers], point_size=extent / 40, point_shape="circle", precision="float32"
+    )
+    stage.add(joints, "Joints")
+    segments, ends = overlays.bone_segments(skeletons, geometry)
+    stage.add_lines("/bones", segments, colours[ends], 3, "Joints")
+    for position, (point, number) in enumerate(zip(points[:_MOST_NAMES], numbers.tolist(), strict=False)):
+        name = overlays.joint_name(geometry, number)
+        label = stage.scene.add_label(
+            f"/joint_name_{position}", name, position=point, font_size_mode="scene", font_scene_height=extent / 40
         )
-        self._nodes.append(frustum)
-
-    def _add_skeletons(self, skeletons: np.ndarray, bones: Any) -> None:
-        scene, known = self._server.scene, np.isfinite(skeletons).all(-1)
-        colours = np.array([overlays.distinct(joint + 1) for joint in np.nonzero(known)[1].tolist()], np.uint8)
-        if known.any():
-            joints = scene.add_point_cloud("/joints", skeletons[known], colours, point_size=0.04, point_shape="circle")
-            self._nodes.append(joints)
-        segments = skeletons[:, np.array(bones, int).reshape(-1, 2)].reshape(-1, 2, 3)
-        if len(segments := segments[np.isfinite(segments).all((1, 2))]):
-            self._nodes.append(scene.add_line_segments("/bones", segments, (20, 60, 160), thickness=0.03))
+        stage.add(label, "Joints", "Names")
 
 
-def _lens(posed: _Posed) -> bool:
-    return posed.camera.K is not None and cameras.is_intrinsic(posed.camera.K)
-
-
-def _cloud(posed: _Posed, most: int) -> np.ndarray:
+def _cloud(placed: PlacedView, most: int) -> np.ndarray:
     """Points in the world and their colours, as (n, 6)."""
-    depth, image = posed.arrays["depth"], posed.arrays.get("image", np.empty(0))
-    surface = Surface.of(posed.view.geometry, posed.arrays, most)
-    fits = image.shape[:2] == depth.shape[:2]
-    colours = contact_sheet.colours(*(("image", image) if fits else ("depth", depth.reshape(depth.shape[:2]))))
-    cloud = np.c_[surface.in_world(posed.view.geometry), colours[surface.y, surface.x]]
+    arrays = placed.shown.arrays
+    depth, image = arrays["depth"], arrays.get("image")
+    if image is not None and image.shape[:2] == depth.shape[:2]:
+        colours = pictures.colours("image", image)
+    else:
+        colours = pictures.colours("depth", depth.reshape(depth.shape[:2]))
+    surface = Surface.of(placed.geometry, arrays, most)
+    cloud = np.c_[surface.in_world(placed.geometry), colours[surface.y, surface.x]]
     return np.asarray(cloud[np.isfinite(cloud).all(1)])
