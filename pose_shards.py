@@ -39,25 +39,78 @@ from pose_shards_builder.tools.check import check
 from pose_shards_builder.tools.check_report import CheckReport
 from pose_shards_builder.tools.diff import Diff, diff
 from pose_shards_builder.tools.info import info
+from pose_shards_builder.tools.problems import Problem, VerifyReport
 from pose_shards_builder.tools.unpack import unpack
-from pose_shards_builder.tools.verify import Problem, VerifyReport, verify
+from pose_shards_builder.tools.verify import verify
 from pose_shards_builder.train.collate import collate
 from pose_shards_builder.train.loader import Loader
 from pose_shards_builder.train.sampler import Sampler
 from pose_shards_builder.write.declaring import declare
-from pose_shards_builder.write.edits import index, remove
+from pose_shards_builder.write.indexing import index
 from pose_shards_builder.write.pack import pack
+from pose_shards_builder.write.removing import remove
 from pose_shards_builder.write.reports import PackReport
+from pose_shards_builder.write.versioning import restore, tag, tags
 from pose_shards_builder.write.writer import ShardWriter
 
 __all__ = [
-    "Cache", "CheckReport", "ConflictError", "DamagedError", "DecodeError", "Diff", "Geometry", "LimitError", "Loader",
-    "MissingError", "NamingError", "PackReport", "PoseShards", "Problem", "PublishReport", "RecBuilder", "Sampler",
-    "SeqRecBuilder", "ShardError", "ShardReader", "ShardWarning", "ShardWriter", "TarFileReader", "TransferError",
-    "UsageError", "VerifyReport", "VersionError", "WriteError", "__version__", "check", "collate", "concat", "declare",
-    "diff", "export_coco", "export_rec", "export_yolo", "find_index_file", "import_coco", "import_nerf", "import_rec",
-    "import_table", "index", "info", "load_dataset", "modalities_from_flags", "pack", "pack_to_shards", "publish",
-    "remove", "sha256_file", "uncrop", "unpack", "verify",
+    "Cache",
+    "CheckReport",
+    "ConflictError",
+    "DamagedError",
+    "DecodeError",
+    "Diff",
+    "Geometry",
+    "LimitError",
+    "Loader",
+    "MissingError",
+    "NamingError",
+    "PackReport",
+    "PoseShards",
+    "Problem",
+    "PublishReport",
+    "RecBuilder",
+    "Sampler",
+    "SeqRecBuilder",
+    "ShardError",
+    "ShardReader",
+    "ShardWarning",
+    "ShardWriter",
+    "TarFileReader",
+    "TransferError",
+    "UsageError",
+    "VerifyReport",
+    "VersionError",
+    "WriteError",
+    "__version__",
+    "check",
+    "collate",
+    "concat",
+    "declare",
+    "diff",
+    "export_coco",
+    "export_rec",
+    "export_yolo",
+    "find_index_file",
+    "import_coco",
+    "import_nerf",
+    "import_rec",
+    "import_table",
+    "index",
+    "info",
+    "load_dataset",
+    "modalities_from_flags",
+    "pack",
+    "pack_to_shards",
+    "publish",
+    "remove",
+    "restore",
+    "sha256_file",
+    "tag",
+    "tags",
+    "uncrop",
+    "unpack",
+    "verify",
 ]  # fmt: skip
 
 

@@ -2,7 +2,7 @@
 
 import multiprocessing
 
-from tests.hub_stand_in import Hub, environment
+from hub_stand_in import Hub, environment
 
 __all__ = ["BYTES_A_SECOND", "Link", "environment"]
 

@@ -34,6 +34,10 @@ class SetupError(MissingError):
     """This process lacks a package, memory or file descriptors. The data may be sound, so nothing skips it."""
 
 
+class RevisionError(MissingError):
+    """A set has no such tag or revision, or has it no longer."""
+
+
 class VersionError(ShardError):
     """A later release wrote the shards, in a format that this one does not know."""
 

@@ -3,12 +3,15 @@ import contextlib
 import gc
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 import threading
 
 import pytest
 from hypothesis import settings
 
+import bucket_stand_in
 import hub_stand_in
 import loopback_only
 
@@ -27,6 +30,7 @@ import pose_shards as ps  # noqa: E402
 from pose_shards_builder.rows import prefetch_pool  # noqa: E402
 from pose_shards_builder.storage import retry  # noqa: E402
 
+import places  # noqa: E402
 import renders  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False
@@ -98,6 +102,29 @@ def hub(monkeypatch):
     yield HUB
     wait_for_prefetches()
     gc.enable()
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    import moto  # noqa: F401  Without it, the test is skipped.
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, bucket_stand_in.__file__], **pipes) as server:
+        url = f"http://127.0.0.1:{int(server.stdout.readline())}"
+        os.environ |= bucket_stand_in.environment(url)
+        yield url
+        server.kill()
+
+
+@pytest.fixture
+def place(request, monkeypatch):
+    """An empty destination, of the kind that `places.every_place` asks for."""
+    monkeypatch.setenv("TMPDIR", str(request.getfixturevalue("tmp_path")))
+    if request.param == "folder":
+        return places.Folder()
+    if request.param == "hub":
+        return places.Repo(request.getfixturevalue("hub"))
+    return places.Bucket(request.getfixturevalue("s3_endpoint"))
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ import yaml
 
 TOKEN, READ_TOKEN = "hf_write", "hf_read"
 LICENCES = ("mit", "apache-2.0", "cc0-1.0", "cc-by-4.0", "cc-by-nc-4.0", "other", "unknown")
+LARGE = (".tar", ".png", ".parquet")
 GATE = "Access to this dataset is restricted. Ask for access on its page."
 
 
@@ -30,10 +31,14 @@ class Repo:
     gated: bool = False
     commits: dict = field(default_factory=dict)  # For each commit, its files: path -> (content, whether it is large).
     branches: dict = field(default_factory=dict)
+    tags: dict = field(default_factory=dict)
     history: list = field(default_factory=list)  # Branch, commit and number of operations.
 
     def files(self, revision="main"):
-        return self.commits[self.branches.get(revision, revision)]
+        return self.commits[self.commit_of(revision)]
+
+    def commit_of(self, revision):
+        return self.branches.get(revision) or self.tags.get(revision, revision)
 
     def commit(self, changes, branch="main"):
         files = dict(self.files(branch)) if branch in self.branches else {}
@@ -41,7 +46,7 @@ class Repo:
             if content is None:
                 files = {name: file for name, file in files.items() if name != path and not name.startswith(path + "/")}
             else:
-                files[path] = content if isinstance(content, tuple) else (content, path.endswith(".tar"))
+                files[path] = content if isinstance(content, tuple) else (content, path.endswith((".tar", ".parquet")))
         sha = secrets.token_hex(20)  # Clients cache files by commit, also from one test to the next.
         self.commits[sha], self.branches[branch] = files, sha
         self.history.append((branch, sha, len(changes)))
@@ -66,6 +71,7 @@ class Seen:
     on_cdn: bool
     token: str | None
     sent: int = 0
+    received: int = 0
     proxy_login: str | None = None
 
 
@@ -148,10 +154,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def handle_one(self):
         hub, parts = self.hub, urlsplit(self.path)
-        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body = self.receive(int(self.headers.get("Content-Length", 0)))
         self.query, self.action = parse_qs(parts.query), None
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
         self.seen = Seen(f"{self.command} {parts.path}", self.on_cdn, self.token)
+        self.seen.received = len(self.body)
         self.seen.proxy_login = self.headers.get("Proxy-Authorization")
         with hub.lock:
             hub.seen.append(self.seen)
@@ -174,7 +181,14 @@ class _Handler(BaseHTTPRequestHandler):
             return self.rfile.read(1)  # Until the client gives up.
         return self.serve_cdn(unquote(parts.path)) if self.on_cdn else self.serve_hub(parts.path)
 
-    do_GET = do_HEAD = do_POST = do_PUT = handle_one
+    do_DELETE = do_GET = do_HEAD = do_POST = do_PUT = handle_one
+
+    def receive(self, size):
+        chunks = []
+        for at in range(0, size, 1 << 16):
+            chunks.append(self.rfile.read(min(size - at, 1 << 16)))
+            self.hub.throttle(len(chunks[-1]))
+        return b"".join(chunks)
 
     def answer(self, status, content=b"", headers=None):
         if self.action == "lose answer":
@@ -244,14 +258,14 @@ class _Handler(BaseHTTPRequestHandler):
         if not repo or (repo.private and self.token not in (TOKEN, READ_TOKEN)):
             return self.refuse(404 if self.token else 401, "RepoNotFound")
         verb, revision, name = found[2] or "revision", unquote(found[3] or "main"), unquote(found[4] or "")
-        if verb in ("preupload", "batch", "commit", "branch") and self.token != TOKEN:
+        if verb in ("preupload", "batch", "commit", "branch", "tag") and self.token != TOKEN:
             return self.refuse(403, "Forbidden")
         if verb == "resolve" and repo.gated:
             return self.refuse(403, "GatedRepo", GATE)
         if verb == "branch":
             repo.branches.setdefault(revision, repo.branches["main"])
             return self.answer(200, {})
-        if (sha := repo.branches.get(revision, revision)) not in repo.commits:
+        if (sha := repo.commit_of(revision)) not in repo.commits:
             return self.refuse(404, "RevisionNotFound")
         self.repo_id, self.repo, self.revision, self.sha, self.files = found[1], repo, revision, sha, repo.commits[sha]
         route = getattr(self, "route_" + verb.replace("-", "_"), None)
@@ -261,10 +275,9 @@ class _Handler(BaseHTTPRequestHandler):
         repo_id = f"{asked['organization']}/{asked['name']}"
         if self.token != TOKEN or asked["organization"] != "user":
             return self.refuse(403, "Forbidden")
-        status = 409 if repo_id in self.hub.repos else 200
-        if status == 200:
-            self.hub.repos[repo_id] = Repo(asked.get("visibility") == "private" or bool(asked.get("private")))
-            self.hub.repos[repo_id].commit({".gitattributes": b"*.tar filter=lfs\n"})
+        repo = Repo(asked.get("visibility") == "private" or bool(asked.get("private")))
+        repo.commit({".gitattributes": b"*.tar filter=lfs\n"})
+        status = 200 if self.hub.repos.setdefault(repo_id, repo) is repo else 409
         return self.answer(status, {"url": f"{self.hub.url}/datasets/{repo_id}"})
 
     def described(self, path):
@@ -289,6 +302,24 @@ class _Handler(BaseHTTPRequestHandler):
         return self.answer(
             200, {"id": self.repo_id, "sha": self.sha, "private": self.repo.private, "siblings": siblings}
         )
+
+    def route_refs(self, _):
+        def listed(kind, refs):
+            return [{"name": name, "ref": f"refs/{kind}/{name}", "targetCommit": sha} for name, sha in refs.items()]
+
+        branches, tags = listed("heads", self.repo.branches), listed("tags", self.repo.tags)
+        return self.answer(200, {"branches": branches, "converts": [], "tags": tags})
+
+    def route_tag(self, _):
+        if self.command == "DELETE":
+            return (
+                self.answer(200, {}) if self.repo.tags.pop(self.revision, 0) else self.refuse(404, "RevisionNotFound")
+            )
+        name = json.loads(self.body)["tag"]
+        if name in self.repo.tags:
+            return self.answer(409, {"error": "Tag reference exists already"})
+        self.repo.tags[name] = self.sha
+        return self.answer(200, {})
 
     def route_tree(self, folder):
         deep, prefix = (
@@ -316,17 +347,16 @@ class _Handler(BaseHTTPRequestHandler):
         return self.answer(302, b"", headers | {"Location": location})
 
     def route_preupload(self, _):
-        paths = [each["path"] for each in json.loads(self.body)["files"]]
-        modes = ["lfs" if path.endswith((".tar", ".png")) else "regular" for path in paths]
-        return self.answer(
-            200,
-            {
-                "files": [
-                    {"path": path, "uploadMode": mode, "shouldIgnore": False}
-                    for path, mode in zip(paths, modes, strict=True)
-                ]
-            },
-        )
+        """The client leaves a file out of its commit if `oid` says that the path has that content already."""
+        files = []
+        for each in json.loads(self.body)["files"]:
+            path = each["path"]
+            file = {"path": path, "uploadMode": "lfs" if path.endswith(LARGE) else "regular", "shouldIgnore": False}
+            if path in self.files:
+                stored = self.described(path)
+                file["oid"] = stored.get("lfs", stored)["oid"]
+            files.append(file)
+        return self.answer(200, {"files": files})
 
     def route_batch(self, _):
         objects = json.loads(self.body)["objects"]
@@ -336,12 +366,17 @@ class _Handler(BaseHTTPRequestHandler):
         return self.answer(200, {"transfer": "basic", "objects": objects})
 
     def route_commit(self, _):
+        """A copy on the server arrives as a large file whose content the Hub has already."""
+        if self.revision not in self.repo.branches:
+            return self.answer(400, {"error": "Only a branch takes commits."})
         header, *operations = map(json.loads, self.body.splitlines())
         changes = {}
         for each in operations:
             kind, value = each["key"], each["value"]
             if kind == "deletedFile" and value["path"] not in self.files:
                 return self.refuse(404, "EntryNotFound")
+            if kind == "lfsFile" and value["oid"] not in self.hub.blobs:
+                return self.answer(400, {"error": f"{value['path']} was not uploaded."})
             content = (base64.b64decode(value["content"]), False) if kind == "file" else None
             changes[value["path"].rstrip("/")] = (self.hub.blobs[value["oid"]], True) if kind == "lfsFile" else content
         after = [path for path, content in (self.files | changes).items() if content]

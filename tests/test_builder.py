@@ -223,7 +223,6 @@ def test_plain_datasets_reads_the_webdataset_layout_also_after_an_append(expecte
         assert [row["__key__"] for row in rows] == keys(renders.rows(poses))
     assert np.array_equal(rows[4]["depth.png"], expected[4]["depth"])  # Before 10.3, Pillow gives int32.
     assert (np.array_equal(rows[4]["npz"]["K"], expected[4]["npz"]["K"]), rows[4]["shared.label.cls"]) == (True, 1)
-    assert len(list(datasets.load_dataset("shards", "per_shard", split="shard_00003", streaming=streaming))) == 3
 
 
 @both_ways

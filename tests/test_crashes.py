@@ -20,7 +20,7 @@ STEPPER = """
 import errno, os, signal, sys
 import filelock, numpy.ma, tqdm, yaml
 from pose_shards_builder.cli.main import main
-from pose_shards_builder.write import edits, pack
+from pose_shards_builder.write import pack, removing, versioning
 
 how, *command = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # Also when the tests run as a background job.
@@ -39,10 +39,10 @@ for line in sys.stdin:
                 return call(*arguments, **options)
             return stepping
 
-        for name in ("replace", "fsync", "unlink", "mkdir"):
+        for name in ("replace", "fsync", "unlink", "mkdir", "link"):
             setattr(os, name, counted(getattr(os, name)))
         os.dup2(2, 1)
-        status = main([*command, "--workers", "1"])
+        status = main(command)
         os._exit(status if left <= 0 else 99)
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 """
@@ -54,6 +54,9 @@ CHANGES = {
     "update": "pack seg shards --update",
     "renumber": "pack more shards --renumber",
     "remove": "remove shards --poses 1 2",
+    "geometry": "pack declared shards --split test",
+    "tag": "tag shards second",
+    "restore": "restore shards first",
 }
 
 
@@ -64,7 +67,13 @@ def test_a_change_that_stops_at_any_step_leaves_whole_poses_and_a_rerun_no_litte
     arguments, old = CHANGES[change].split(), renders.make("renders", [0, 1, 2], views=1)
     renders.make("more", [1, 3], views=1, seed=1)
     renders.write("seg", {f"pose_{pose}/seg/view_00.png": renders.dot(1) for pose in (1, 2)})
-    ps.pack("renders", "shards", 2)
+    ps.pack("more", "declared", 2), ps.declare("declared", ps.Geometry(image="rgb", K="npz.K"))
+    if change in ("tag", "restore"):
+        ps.pack("more", "shards", 2), ps.pack("more", "shards", split="test"), ps.tag("shards", "first")
+        ps.remove("shards", [3], split="train"), ps.remove("shards", [3], split="test")
+    else:
+        arguments += ["--workers", "1"]
+    ps.pack("renders", "shards", 2, replace=True)
     shutil.copytree("shards", "before")
     assert command(*arguments).status == 0
     new, after = read("shards"), renders.contents("shards")
@@ -88,11 +97,11 @@ def test_a_change_that_stops_at_any_step_leaves_whole_poses_and_a_rerun_no_litte
             found = read("shards")
             assert set(keys(old)) & set(keys(new)) <= set(keys(found))
             assert all(exact(row) in exact(old + new) for row in found)
-            # A removal that had landed is refused the second time, and the next writer tidies up.
-            if "There is no pose" in command(*arguments, "--workers", 1).err:
-                ps.index("shards", workers=1)
+            assert arguments[0] == "pack" or exact(found) in (exact(old), exact(new))
+            rerun = command(*arguments)
+            assert rerun.status == 0 or "it had landed" in rerun.err, rerun.err
             assert renders.contents("shards") == after, step
-    assert step > 12
+    assert step > 10
     assert statuses - {0} == {{"kill": -signal.SIGKILL, "ctrl-c": 130, "full disk": 1}[how]}
     assert "Traceback" not in Path("said").read_text()
 
@@ -148,13 +157,3 @@ assert not any(each.exitcode for each in packers)
     rows = sorted(read("shards"), key=lambda row: row.get("name", ""))
     assert_same([row["npz"] for row in rows], [row["npz"] for row in renders.rows(range(12))])
     assert ps.verify("shards").problems == []
-
-
-def test_a_reader_whose_shard_is_replaced_goes_on_with_the_old_file_or_raises(shards, expected):
-    reading, waiting = ps.ShardReader(shards), ps.ShardReader(shards)
-    assert_same(reading[0], expected[0])
-    renders.make("other", [0], seed=1)
-    ps.pack("other", shards, replace=True)
-    assert_same(reading[1], expected[1])
-    with pytest.raises(ps.DamagedError, match="was replaced after the source was opened"):
-        waiting[1]

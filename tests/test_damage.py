@@ -120,8 +120,8 @@ def test_a_changed_or_newer_manifest_is_refused_by_name(shards, route):
     (shards / "manifest.json").write_text(text.replace('"rows":6', '"rows":5', 1))
     with pytest.raises(ps.DamagedError, match=r"manifest\.json is damaged.*pose-shards index"):
         read(shards, route)
-    (shards / "manifest.json").write_text(text.replace('"format_version": 1', '"format_version": 3'))
-    with pytest.raises(ps.VersionError, match="format version 3"):
+    (shards / "manifest.json").write_text(text.replace('"format_version": 1', '"format_version": 4'))
+    with pytest.raises(ps.VersionError, match="format version 4"):
         read(shards, route)
 
 

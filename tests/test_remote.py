@@ -19,14 +19,9 @@ REPO = "user/repo"
 pytestmark = pytest.mark.builder
 
 
-@pytest.fixture(scope="module")
-def s3():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield {"key": "test", "secret": "test", "endpoint_url": "http://{}:{}".format(*server.get_host_and_port())}
-    server.stop()
+@pytest.fixture
+def s3(s3_endpoint):
+    return {"key": "test", "secret": "test", "endpoint_url": s3_endpoint}
 
 
 @every_route
@@ -103,7 +98,10 @@ def test_requests_are_few_and_the_token_goes_to_the_hub_alone(hub, shards, route
 
 def test_a_web_server_gets_no_token_and_info_only_the_manifest(hub, shards):
     assert "npz.K" in command("info", hub.address(shards)).out
-    assert [(each.line.rpartition("/")[2], each.token) for each in hub.seen] == [("manifest.json", None)]
+    assert [(each.line.rpartition("/")[2], each.token) for each in hub.seen] == [
+        ("manifest.json", None),
+        ("tags.json", None),
+    ]
 
 
 @every_route

@@ -1,5 +1,6 @@
-"""Every way to write, in any order, against a plain dict of what should be there."""
+"""Every way to write, in any order and to every kind of destination, against a plain dict of what should be there."""
 
+import copy
 import os
 import shutil
 import tempfile
@@ -8,7 +9,14 @@ from pathlib import Path
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import pose_shards as ps
 
@@ -43,10 +51,11 @@ def held(rows):
 
 
 class Shards(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, place):
         super().__init__()
-        self.home, self.model, self.metadata = Path(tempfile.mkdtemp(dir=".")).resolve(), {}, None
-        self.folder, self.quiet = self.new_folder() / "shards", quietly()
+        self.home, self.place = Path(tempfile.mkdtemp(dir=".")).resolve(), place.another()
+        self.model, self.metadata, self.geometry, self.tags = {}, None, None, {}
+        self.folder, self.quiet = self.place.url, quietly()
         self.quiet.__enter__()
 
     def teardown(self):
@@ -134,15 +143,42 @@ class Shards(RuleBasedStateMachine):
 
     @rule(layout=layouts, size=sizes)
     def repack(self, layout, size):
-        ps.pack(self.folder, new := self.new_folder(), size, layout, workers=1)
+        self.place, self.tags = self.place.another(), {}
+        ps.pack(self.folder, new := self.place.url, size, layout, workers=1)
         assert not ps.diff(self.folder, new)
         self.folder, self.metadata = new, self.metadata if self.model["train"] else ps.info(new).get("metadata")
 
     @rule()
     def reindex(self):
-        for index in self.folder.glob("**/*.idx"):
+        for index in Path(self.folder).glob("**/*.idx") if self.place.kind == "folder" else ():
             os.unlink(index)
-        ps.index(self.folder, workers=1)
+        ps.index(self.folder, table=True, workers=1)
+
+    @rule(joints=st.sampled_from(["ab", "abc"]))
+    def declare(self, joints):
+        self.geometry = ps.Geometry(unchanged=["b"], joints=list(joints))
+        ps.declare(self.folder, self.geometry)
+
+    @rule(name=st.sampled_from(["v1", "v2"]))
+    def tag(self, name):
+        if self.tags.pop(name, None):
+            ps.tag(self.folder, name, delete=True)
+        ps.tag(self.folder, name)
+        self.tags[name] = copy.deepcopy(self.model), self.metadata, self.geometry
+
+    @precondition(lambda self: self.tags)
+    @rule(data=st.data())
+    def restore(self, data):
+        name = data.draw(st.sampled_from(sorted(self.tags)))
+        ps.restore(self.folder, name)
+        self.model, self.metadata, self.geometry = copy.deepcopy(self.tags[name])
+
+    @invariant()
+    def tags_keep_their_versions(self):
+        assert ps.tags(self.folder).keys() == self.tags.keys()
+        for name, (model, _, _) in self.tags.items():
+            for split in (split for split in model if model[split]):
+                assert held(ps.ShardReader(self.folder, split, revision=name)) == model[split]
 
     @invariant()
     def every_read_path_agrees(self):
@@ -154,20 +190,26 @@ class Shards(RuleBasedStateMachine):
                 continue
             reader = ps.ShardReader(self.folder, split)
             assert split != "train" or reader.metadata == self.metadata
+            assert reader.geometry == self.geometry
             paths = [
                 reader,
                 (reader[key] for key in reader.table()["key"].to_pylist()),
                 (reader[number] for number in ps.Sampler(reader)),
                 reader.table(reader.columns).to_pylist(),
                 ps.ShardReader(self.folder, split, rows="pose"),
-                ps.load_dataset(self.folder, split=split, streaming=True),
-                ps.load_dataset(self.folder, split=split, streaming=True, indexed=False),
-                ps.load_dataset(self.folder, split=split, cache_dir=self.home / "arrow"),
             ]
+            if self.place.kind == "folder":  # These fetch a server's files in the same way as the others do.
+                paths += [
+                    ps.load_dataset(self.folder, split=split, streaming=True),
+                    ps.load_dataset(self.folder, split=split, streaming=True, indexed=False),
+                    ps.load_dataset(self.folder, split=split, cache_dir=self.home / "arrow"),
+                ]
             assert [held(rows) for rows in paths] == [wanted] * len(paths)
 
 
-TestShards = Shards.TestCase
-TestShards.settings = settings(
-    max_examples=int(os.environ.get("MACHINE_RUNS", 10)), stateful_step_count=10, phases=[Phase.generate]
-)
+@pytest.mark.parametrize("place", ["folder", "hub", "bucket"], indirect=True)
+def test_any_order_of_writes_gives_what_the_model_has(place, monkeypatch):
+    monkeypatch.setenv("POSE_SHARDS_KEEP_HOURS", "0")  # So a file that is deleted too early is missed at once.
+    runs = int(os.environ.get("MACHINE_RUNS", 8 if place.kind == "folder" else 4))
+    chosen = settings(max_examples=runs, stateful_step_count=12, phases=[Phase.generate])
+    run_state_machine_as_test(lambda: Shards(place), settings=chosen)

@@ -9,8 +9,10 @@ from typing import Any
 
 import yaml
 
+from .. import yaml_text
 from ..errors import DecodeError, warn
 
+CONFIG_KEYS = ("configs", "dataset_info")  # Each is a list with an item for each config.
 _FRONT = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|$)", re.DOTALL)
 _BLOCK = re.compile(
     r"<!-- pose-shards (\w+)(?: (\w+))? -->\n?((?:(?!<!-- pose-shards ).)*?)<!-- /pose-shards \1 -->", re.DOTALL
@@ -37,7 +39,7 @@ def loads(data: bytes, label: str) -> Card:
     text = data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
     front = _FRONT.match(text)
     try:
-        metadata = (yaml.safe_load(front[1] or "") if front else None) or {}
+        metadata = (yaml_text.load(front[1] or "") if front else None) or {}
         if not isinstance(metadata, dict) or "\0" in text:
             raise yaml.YAMLError("it is no mapping in UTF-8 text")
     except (yaml.YAMLError, ValueError) as error:
@@ -79,27 +81,41 @@ def _typed(mark: str | None, old: str, new: str) -> str:
     return "".join("\n\n" + part for part in typed)
 
 
-def merged(theirs: Card, ours: Card, blocks: Mapping[str, str]) -> Card:
-    """The card on the Hub, with the paragraphs and the metadata that only the local one has."""
-    kept, added = (_paragraphs(filled(card.body, blocks)) for card in (theirs, ours))
-    standard = _paragraphs(filled(template().body, blocks))
+def merged(stored: Card, incoming: Card, blocks: Mapping[str, str], place: str) -> Card:
+    """The card that `place` has, with the paragraphs and the metadata that only the incoming one has."""
+    kept = _paragraphs(filled(stored.body, blocks))
+    added = _paragraphs(filled(incoming.body, blocks))
     # A part of the template that either side has removed or reworded stays away.
+    standard = _paragraphs(filled(template().body, blocks))
     unwanted = {part for part in standard if part not in kept or part not in added}
-    at = 0
+    position = 0
     for part in added:
         if part in kept:
-            at = kept.index(part) + 1
+            position = kept.index(part) + 1
         elif part not in unwanted:
-            kept.insert(at, part)
-            at += 1
-    metadata = ours.metadata | theirs.metadata
-    for key in ours.metadata.keys() & theirs.metadata.keys():
-        mine, other = ours.metadata[key], theirs.metadata[key]
-        if isinstance(mine, list) and isinstance(other, list):
-            metadata[key] = other + [item for item in mine if item not in other]
-        elif mine != other:
-            warn(f"The card's {key} is {other!r} on the Hub and {mine!r} here. The Hub's stays.")
-    return Card(metadata, "\n\n".join(part for part in kept if part not in unwanted))
+            kept.insert(position, part)
+            position += 1
+    body = "\n\n".join(part for part in kept if part not in unwanted)
+    return Card(_merged_metadata(stored.metadata, incoming.metadata, place), body)
+
+
+def _merged_metadata(stored: dict[str, Any], incoming: dict[str, Any], place: str) -> dict[str, Any]:
+    metadata = incoming | stored
+    for key in stored.keys() & incoming.keys():
+        old, new = stored[key], incoming[key]
+        if key in CONFIG_KEYS:
+            old_configs = {config_name(config): config for config in old}
+            new_configs = {config_name(config): config for config in new}
+            metadata[key] = list(_merged_metadata(old_configs, new_configs, place).values())
+        elif isinstance(old, list) and isinstance(new, list):
+            metadata[key] = old + [item for item in new if item not in old]
+        elif old != new:
+            warn(f"The card of {place} has {old!r} as its {key}, and the incoming one has {new!r}. The first stays.")
+    return metadata
+
+
+def config_name(config: Any) -> str:
+    return str(config.get("config_name", "default")) if isinstance(config, dict) else "default"
 
 
 def _paragraphs(body: str) -> list[str]:

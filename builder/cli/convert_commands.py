@@ -32,7 +32,7 @@ def add_commands(add_command: AddCommand) -> None:
 
     parser = add_command(import_rec, "Turn an MXNet RecordIO set into shards.")
     parser.add_argument("src", help="a .rec file, or its folder")
-    parser.add_argument("dest")
+    flags.add_destination(parser)
     flags.add_writing(parser)
 
     parser = add_command(export_coco, "Write images and 2D keypoints in COCO's format.")
@@ -51,7 +51,7 @@ def add_commands(add_command: AddCommand) -> None:
 
 
 def _add_importing(parser: Parser, split: str | None = "train") -> None:
-    parser.add_argument("dest", help="the folder of the shards")
+    flags.add_destination(parser)
     flags.add_writing(parser, split=split)
     flags.add_taken_ids(parser)
     flags.add_scheduler(parser)

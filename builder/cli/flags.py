@@ -6,8 +6,10 @@ A flag is spelled as the library's keyword is, and a command's function gets eac
 import argparse
 import contextlib
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import quote
 
 from ..errors import TransferError, UsageError
 
@@ -69,6 +71,11 @@ def add_token(parser: Parser) -> None:
     parser.flag("--token", "for the Hub; default: HF_TOKEN, or the one from `hf auth login`")
 
 
+def add_destination(parser: Parser) -> None:
+    parser.add_argument("dest", help="a folder, hf://datasets/user/repo[@branch] or s3://bucket/prefix")
+    add_token(parser)
+
+
 def add_access(parser: Parser) -> None:
     parser.flag("--revision", "a tag or a revision; on the Hub also a branch")
     add_token(parser)
@@ -84,6 +91,21 @@ def located(source: str, options: dict[str, Any]) -> Any:
     from ..storage.source import locate
 
     return locate(source, options.pop("revision"), options.pop("token"))
+
+
+def destination_of(source: str, revision: str | None) -> str:
+    """The destination that holds the same set as a source. On the Hub, `revision` is its branch."""
+    from ..storage.source import hub_address, is_hub_id
+    from ..targets.destinations import target_at
+
+    dest = f"hf://datasets/{source}" if is_hub_id(source) else source
+    address = hub_address(dest)
+    if revision and address:
+        dest = f"hf://datasets/{address.repo_id}@{quote(revision, safe='')}/{address.path}"
+    elif revision:
+        raise UsageError("Only the latest version can be changed. Leave out --revision.")
+    target_at(dest)  # It refuses a place that cannot be written to.
+    return dest
 
 
 def add_json(parser: Parser) -> None:
@@ -150,5 +172,10 @@ def executor_at(address: str | None) -> Iterator[Any]:
         yield client.get_executor(pure=False)
 
 
-def print_report(dest: str, report: object, dry_run: bool) -> None:
+def print_report(dest: str, report: Any, dry_run: bool) -> None:
+    from ..write.reports import size_advice
+
     print(report if dry_run else f"{dest}: {report}")
+    advice = size_advice(report)
+    if advice:
+        print(f"Note: {advice}", file=sys.stderr)

@@ -26,9 +26,9 @@ def check(source: str, geometry: str | None, save: bool, as_json: bool, **option
     from ..tools.check import check
     from ..write.declaring import declare
 
+    token = options["token"]
+    dest = flags.destination_of(source, options["revision"]) if save else source
     located, given = flags.located(source, options), flags.geometry_in(geometry)
-    if save and not located.store.local:
-        raise UsageError(f"--save needs a local folder, and {source} is remote. Declare it there, and publish.")
     if options["propose"] and given:
         raise UsageError("Choose one of --propose and --geometry.")
     report = check(located, given, **options, progress=not as_json)
@@ -36,7 +36,7 @@ def check(source: str, geometry: str | None, save: bool, as_json: bool, **option
     notes = sys.stderr if as_json else sys.stdout
     if save and report.ok and report.geometry:
         tolerance = report.geometry.tolerance if options["tolerance"] is None else options["tolerance"]
-        declare(source, dataclasses.replace(report.geometry, tolerance=tolerance))
+        declare(dest, dataclasses.replace(report.geometry, tolerance=tolerance), token=token)
     if save:
         print("The geometry is saved." if report.ok else "Nothing is saved.", file=notes)
     elif report.ok and (given or report.suggestion):

@@ -16,6 +16,7 @@ def add_commands(add_command: AddCommand) -> None:
     parser = add_command(verify, "Check every byte, and list every problem.")
     flags.add_source(parser)
     parser.switch("--decode", "also decode every file")
+    parser.flag("--sample", "check only so many rows, and fetch nothing else", type=int, metavar="N")
     flags.add_json(parser)
     flags.add_workers(parser)
     flags.add_scheduler(parser)

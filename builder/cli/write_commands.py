@@ -1,5 +1,6 @@
 """The commands that write or change a set."""
 
+import argparse
 from typing import Any
 
 from ..errors import UsageError, counted
@@ -14,13 +15,15 @@ def add_commands(add_command: AddCommand) -> None:
 
     parser = add_command(pack, "Pack renders, or other shards, into shards.")
     parser.add_argument("src", help="a folder of pose_N/{modality}/{file}, or a shard set")
-    parser.add_argument("dest", help="the folder of the shards")
+    flags.add_destination(parser)
     add_packing(parser)
+    text = "make the table of small fields; default: only for a new remote set"
+    parser.add_argument("--table", help=text, action=argparse.BooleanOptionalAction)
     parser.switch("--dry-run", "show the matches, orphans, gaps and shards, and write nothing")
-    flags.add_access(parser)
+    parser.flag("--revision", "the tag or the revision of a shard set to pack")
 
     parser = add_command(remove, "Remove poses, columns, or those columns of those poses.")
-    parser.add_argument("dest")
+    flags.add_destination(parser)
     flags.add_poses(parser, "ids, names, or ranges such as 3-5")
     parser.add_argument("--column", "--columns", dest="columns", nargs="+", action="extend", metavar="NAME")
     parser.flag("--split", "default: wherever they are")
@@ -28,9 +31,20 @@ def add_commands(add_command: AddCommand) -> None:
     flags.add_workers(parser)
 
     parser = add_command(index, "Adopt or repair a folder of tars in place.")
-    parser.add_argument("dest")
+    flags.add_destination(parser)
     parser.switch("--force", "accept tars that contradict a recorded checksum, and forget missing ones")
+    parser.switch("--table", "also make the table of small fields; of a remote set, make only that")
     flags.add_workers(parser)
+
+    parser = add_command(tag, "Name the latest version of a set, which keeps it. Without a name, list the tags.")
+    flags.add_destination(parser)
+    parser.add_argument("name", nargs="?", help="such as v1")
+    parser.switch("--delete", "delete the tag")
+    parser.flag("--revision", "tag this version, and not the latest")
+
+    parser = add_command(restore, "Make a set equal to an earlier version.")
+    flags.add_destination(parser)
+    parser.add_argument("revision", help="a tag or a revision")
 
 
 def add_packing(parser: Parser, layout: str = "tree") -> None:
@@ -78,7 +92,7 @@ def pack(src: str, dest: str, scheduler: str | None, dry_run: bool, **options: A
 
 
 def remove(dest: str, poses: list[str] | None, columns: list[str] | None, dry_run: bool, **options: Any) -> None:
-    from ..write.edits import remove
+    from ..write.removing import remove
 
     report = remove(
         dest, flags.pose_list(poses), flags.name_list(columns), **options, dry_run=dry_run, progress=not dry_run
@@ -87,6 +101,25 @@ def remove(dest: str, poses: list[str] | None, columns: list[str] | None, dry_ru
 
 
 def index(dest: str, **options: Any) -> None:
-    from ..write.edits import index
+    from ..write.indexing import index
 
     print(f"{dest}: indexed {counted(index(dest, **options, progress=True), 'shard')}.")
+
+
+def tag(dest: str, name: str | None, delete: bool, revision: str | None, token: str | None) -> None:
+    from ..write.versioning import tag, tags
+
+    if name is not None:
+        tagged = tag(dest, name, delete, revision=revision, token=token)
+        print(f"{dest}: deleted the tag {name}." if delete else f"{dest}: {name} is the revision {tagged}.")
+    elif delete or revision:
+        raise UsageError("Give the name of the tag.")
+    else:
+        lines = [f"{each}  {tagged}" for each, tagged in tags(dest, token=token).items()]
+        print("\n".join(lines) or f"{dest} has no tags.")
+
+
+def restore(dest: str, revision: str, token: str | None) -> None:
+    from ..write.versioning import restore
+
+    print(f"{dest}: restored {revision}. Its revision is now {restore(dest, revision, token=token)}.")

@@ -13,9 +13,9 @@ from ..naming.matching import natural
 from ..storage import local
 from ..storage.local import PathLike
 from ..storage.local_store import LocalStore
+from ..targets.folder import FolderTarget
 from ..write.pack import loose_poses, survey
 from ..write.poses import checked_id
-from ..write.split_folder import SplitFolder
 from ..write.transaction import Transaction
 
 
@@ -31,7 +31,8 @@ def pack_to_shards(
 
     Poses that are already in a shard stay there. `index_csv` also merges the rows into that file, by shard name.
     """
-    change = Transaction(shard_dir, poses_per_shard=shard_size, progress=False)
+    target = FolderTarget(shard_dir)
+    change = Transaction(target, poses_per_shard=shard_size, progress=False)
     findings, ids = discover_poses.Findings(), []
     for pose_id, folder in items:
         path = os.path.abspath(folder)
@@ -42,7 +43,7 @@ def pack_to_shards(
     poses, report = loose_poses(findings.poses, ids), change.report
     if not poses:
         return []
-    seen, report.junk, report.excluded = survey(findings.poses, change.folder, None), findings.junk, findings.excluded
+    seen, report.junk, report.excluded = survey(findings.poses, change), findings.junk, findings.excluded
     if seen.gaps:
         warn(f"{abbreviate(seen.gaps_text())}. Those rows have None there.")
     if index_csv is not None:
@@ -52,7 +53,7 @@ def pack_to_shards(
         change.commit()
         if index_csv is not None:
             # A shard that an interrupted call wrote is merged too.
-            _merge(os.path.abspath(index_csv), change.folder, {change.settings.shard_of(pose.id) for pose in poses})
+            _merge(os.path.abspath(index_csv), target, {change.settings().shard_of(pose.id) for pose in poses})
     if log:
         log(f"{shard_dir}: {report}")
     return report.shards
@@ -64,13 +65,13 @@ def _rows_of(path: PathLike) -> dict[str, dict[str, Any]]:
     return {os.path.basename(name): row for name, row in rows.items()}
 
 
-def _merge(path: str, split: SplitFolder, names: set[str]) -> None:
+def _merge(path: str, target: FolderTarget, names: set[str]) -> None:
     folder = os.path.dirname(path)
     with local.writing(path):
         os.makedirs(folder, exist_ok=True)
-        with local.locked(path + ".lock"), split.lock(), tempfile.TemporaryDirectory(dir=folder) as staging:
-            rows, manifest = _rows_of(path), split.settled()
-            for entry in manifest.shards if manifest else ():
+        with local.locked(path + ".lock"), target.exclusive(), tempfile.TemporaryDirectory(dir=folder) as staging:
+            rows = _rows_of(path)
+            for entry in target.head().root.shards:
                 if entry.name in names:
                     rows[entry.name] = rows.get(entry.name, {}) | shards_csv.row_of(entry)
             local.replace(path, shards_csv.dumps(rows[name] for name in sorted(rows, key=natural)), staging)

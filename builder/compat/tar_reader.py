@@ -16,8 +16,8 @@ from ..format import index as index_format
 from ..format import tar
 from ..format.index import Index
 from ..shards import indexing
-from ..shards import shard_set as shard_sets
 from ..shards.indexed_shard import IndexedShard
+from ..shards.manifests import read_manifest
 from ..shards.shard import Shard
 from ..storage.local import LocalFile, PathLike
 from ..storage.local_store import LocalStore
@@ -77,7 +77,7 @@ class TarFileReader:
 
     def _open_path(self, verbose: bool) -> Index:
         store, name = LocalStore(os.path.dirname(self._file)), os.path.basename(self._file)
-        manifest = shard_sets.read_manifest(store, "")
+        manifest = read_manifest(store, "")
         entry = next((entry for entry in manifest.shards if entry.name == name), None) if manifest else None
         path = self._index_path
         if entry and not entry.compressed:

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -35,16 +35,28 @@ def import_rec(
     workers: int | None = None,
     *,
     progress: bool | None = None,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> PackReport:
     """`src` is a .rec file or its folder. Each identity of a grouped set becomes a pose, or else each record."""
-    change = Transaction(dest, split, poses_per_shard, layout, replace, workers=workers, progress=progress)
+    change = Transaction(
+        dest,
+        split,
+        poses_per_shard,
+        layout,
+        replace,
+        workers=workers,
+        progress=progress,
+        token=token,
+        storage_options=storage_options,
+    )
     path = _rec_file(src)
     try:
         records, grouped = _table(path)
     except OSError as error:
         raise MissingError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
     with change:
-        numbers, starts = np.unique(records["pose"] // change.settings.poses_per_shard, return_index=True)
+        numbers, starts = np.unique(records["pose"] // change.settings().poses_per_shard, return_index=True)
         for number, part in zip(numbers.tolist(), np.split(records, starts[1:]), strict=True):
             change.put_shard(number, _Records(path, part, grouped))
         change.commit()

@@ -18,7 +18,6 @@ from ..storage.local import PathLike
 from ..write.encoding import encode
 from ..write.poses import Content
 from ..write.reports import PackReport
-from ..write.split_folder import SplitFolder
 from . import importing, tables
 from .importing import VIEW, FileList, PackOptions
 from .tables import Table, folded
@@ -92,8 +91,7 @@ def import_table(
         for places in poses.values():
             places[Place("constants", None, "npz")] = shared
     made = [importing.pose(key, places) for key, places in poses.items()]
-    stored = SplitFolder(dest).root_manifest()
-    geometry = Geometry() if stored and stored.geometry else _geometry(poses)
+    geometry = Geometry() if importing.stored_geometry(dest, options) else _geometry(poses)
     return importing.write(dest, {options.get("split", "train"): made}, geometry, options)
 
 

@@ -1,26 +1,30 @@
 """What all imports of listed files share: finding the files, refusing a bad list whole, and writing the poses."""
 
+import functools
 import json
 import os
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any, TypedDict
 
 from ..codecs import images
 from ..codecs.registry import codec_for
 from ..errors import DecodeError, MissingError, NamingError, counted
 from ..format.manifest import Manifest
+from ..format.versions import Manifests
 from ..geometry.declaration import Geometry
 from ..naming import layouts
 from ..naming.layouts import Place
 from ..storage.local import PathLike, read_file
+from ..targets.destinations import target_at
 from ..write import declaring
 from ..write.pack import Layout
 from ..write.poses import NO_ID, Content, Pose
 from ..write.reports import PackReport
 from ..write.settings import DEFAULT_POSES_PER_SHARD
-from ..write.transaction import Transaction
+from ..write.transaction import Transaction, as_metadata
 
 VIEW = "view_00"
 
@@ -38,6 +42,8 @@ class PackOptions(TypedDict, total=False):
     executor: Executor | None
     dry_run: bool
     progress: bool | None
+    token: str | bool | None
+    storage_options: dict[str, Any] | None
 
 
 def read_text(path: PathLike) -> str:
@@ -138,16 +144,22 @@ def write(
     if unknown := options.keys() - PackOptions.__annotations__.keys():
         raise TypeError(f"There is no option {min(unknown)!r}.")
     given: dict[str, Any] = {name: value for name, value in options.items() if name != "split"}
-    report = PackReport()
-    changes = [Transaction(dest, split, **given, report=report) for split in splits]
+    change = Transaction(dest, **given)
     if geometry.fields():
-        declaring.warn_of_undeclared_poses(changes[0].folder)
-    for change in changes:
-        declared = declaring.merged(change.folder, geometry)
-        stored = (change.folder.manifest() or Manifest()).metadata
-        change.declare(geometry=declared.as_stored() if declared.fields() else None, metadata=metadata(stored))
-    for change, poses in zip(changes, splits.values(), strict=True):
-        with change:
-            change.put(poses)
-            change.commit()
-    return report
+        declaring.warn_of_undeclared_poses(change.target.head(), change.target.label)
+    declaring.add_geometry(change, geometry)
+    for split, poses in splits.items():
+        change.put(poses, split)
+        change.amend(split, functools.partial(_with_metadata, split, metadata))
+    with change:
+        change.commit()
+    return change.report
+
+
+def _with_metadata(split: str, metadata: Callable[[Any], Any], version: Manifests) -> Manifest:
+    value = metadata(version[split].metadata)
+    return version[split] if value is None else replace(version[split], metadata=as_metadata(value))
+
+
+def stored_geometry(dest: PathLike, options: PackOptions) -> dict[str, Any] | None:
+    return target_at(dest, options.get("token"), options.get("storage_options")).head().root.geometry

@@ -5,7 +5,7 @@ import json
 import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import DamagedError, VersionError
 from . import schema as schemas
@@ -15,12 +15,23 @@ from .schema import Schema
 NAME = "manifest.json"
 PENDING = "pending.json"
 FORMAT = "pose-shards"
-VERSION = 2
+VERSION = 3
 _KEYS = (
     "format", "format_version", "layout", "poses_per_shard", "pose_prefix", "splits", "rows", "poses", "labels",
-    "image_size", "geometry", "metadata", "schema", "shard_schemas", "shards",
+    "image_size", "geometry", "metadata", "removed_ids", "table", "split_manifests", "schema", "shard_schemas",
+    "shards",
 )  # fmt: skip
 _OPTIONAL = ("compressed", "stored_at", "split")
+_GEOMETRY_OF_FORMAT_2 = frozenset((
+    "image", "masks", "depth", "K", "R", "t", "extrinsics", "distortion", "keypoints2d", "keypoints3d", "visible",
+    "bbox", "crowd", "per_instance", "axes", "direction", "row_vectors", "points", "pixel_center", "depth_kind",
+    "depth_scale", "bbox_format", "joints", "bones", "flip_pairs",
+))  # fmt: skip
+
+
+def folder_of(split: str) -> str:
+    """Where a split is stored in a set, as a prefix for the names of its files."""
+    return "" if split == "train" else split + "/"
 
 
 def stem(name: str) -> str:
@@ -44,13 +55,43 @@ class Entry:
     pose_end: int | None
     schema: Schema
     compressed: bool = False
-    stored_at: str | None = None  # Where the tar is stored for the moment, while a large change reaches the Hub.
+    stored_at: str | None = None  # Where the tar is, if that is not under its name.
     split: str | None = None  # For an adopted tar whose folder does not tell its split.
     unknown: dict[str, Any] = field(default_factory=dict)  # Keys that another writer added.
 
     @property
     def index_name(self) -> str:
         return f"index/{stem(self.name)}.{self.index_sha256[:16]}.idx"
+
+    @property
+    def path(self) -> str:
+        """Where the tar is stored, from the folder of its split."""
+        return self.stored_at or self.name
+
+
+class CoveredShard(NamedTuple):
+    """A tar as it was when a part of the table was made from it."""
+
+    name: str
+    sha256: str
+    rows: int
+
+    @classmethod
+    def of(cls, entry: Entry) -> "CoveredShard":
+        return cls(entry.name, entry.sha256, entry.rows)
+
+
+@dataclass(frozen=True)
+class TablePart:
+    """One Parquet file of the table of small fields. The checksums let a reader fetch single columns safely."""
+
+    name: str
+    bytes: int
+    sha256: str
+    footer_bytes: int
+    footer_checksum: str
+    columns: dict[str, str]  # The checksum of each field that the part holds exactly.
+    shards: tuple[CoveredShard, ...]  # In the order of their rows.
 
 
 @dataclass(frozen=True)
@@ -63,13 +104,20 @@ class Manifest:
     schema: Schema = field(default_factory=dict)
     geometry: dict[str, Any] | None = None  # The root's holds for every split.
     metadata: Any = None
+    removed_ids: tuple[tuple[int, int], ...] = ()  # The first and last of each run of ids that are not given out again.
+    table: tuple[TablePart, ...] | None = None
+    # In a root's manifest: manifests of other splits, which count in the place of those in their folders.
+    split_manifests: dict[str, "Manifest"] = field(default_factory=dict)
     unknown: dict[str, Any] = field(default_factory=dict)
 
     @property
     def version(self) -> int:
-        """The oldest format that holds this manifest. Writers of format 1 would drop the newer keys."""
-        plain = self.geometry is None and self.metadata is None and not any(entry.split for entry in self.shards)
-        return 1 if plain else 2
+        """The oldest format that holds this manifest. Earlier releases would drop or misread the newer keys."""
+        if self.split_manifests or not _GEOMETRY_OF_FORMAT_2.issuperset(self.geometry or ()):
+            return 3
+        if self.geometry is not None or self.metadata is not None or any(entry.split for entry in self.shards):
+            return 2
+        return 1
 
     @property
     def rows(self) -> int:
@@ -97,16 +145,35 @@ class Manifest:
 
 
 def dumps(manifest: Manifest) -> bytes:
+    """JSON with a line for each key, and one for each item of the long lists."""
+    lines = []
+    for key, value in _document(manifest).items():
+        if key in ("shard_schemas", "shards", "table") and value:
+            items = ",\n  ".join(map(_compact, value))
+            lines.append(f" {_compact(key)}: [\n  {items}\n ]")
+        else:
+            lines.append(f" {_compact(key)}: {_compact(value)}")
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def _document(manifest: Manifest) -> dict[str, Any]:
+    # Most shards of a set have the same schema, so each distinct one is written once.
     numbers: dict[str, int] = {}
     texts: dict[int, str] = {}
     shards = []
     for entry in manifest.shards:
-        # Most shards of a set have the same schema, so each is written once.
-        text = texts.get(id(entry.schema)) or texts.setdefault(id(entry.schema), _compact(entry.schema))
-        record = {**vars(entry), "schema": numbers.setdefault(text, len(numbers))}
+        if id(entry.schema) not in texts:
+            texts[id(entry.schema)] = _compact(entry.schema)
+        record = {**vars(entry), "schema": numbers.setdefault(texts[id(entry.schema)], len(numbers))}
         record |= record.pop("unknown")
         shards.append({key: value for key, value in record.items() if value or key not in _OPTIONAL})
-    declared = {"geometry": manifest.geometry, "metadata": manifest.metadata}
+    optional = {
+        "geometry": manifest.geometry,
+        "metadata": manifest.metadata,
+        "removed_ids": manifest.removed_ids or None,
+        "table": None if manifest.table is None else [vars(part) for part in manifest.table],
+        "split_manifests": {name: _document(each) for name, each in manifest.split_manifests.items()} or None,
+    }
     document = {
         "format": FORMAT,
         "format_version": manifest.version,
@@ -118,20 +185,14 @@ def dumps(manifest: Manifest) -> bytes:
         "poses": manifest.poses,
         "labels": schemas.label_range(manifest.schema),
         "image_size": schemas.image_size(manifest.schema),
-        **{key: value for key, value in declared.items() if value is not None},
+        **{key: value for key, value in optional.items() if value is not None},
         **manifest.unknown,
         "schema": manifest.schema,
         "shard_schemas": [json.loads(text) for text in numbers],
         "shards": shards,
     }
     document["checksum"] = _checksum(document)
-    lines = [
-        f" {_compact(key)}: [\n  " + ",\n  ".join(map(_compact, value)) + "\n ]"
-        if isinstance(value, list) and key.startswith("shard") and value
-        else f" {_compact(key)}: {_compact(value)}"
-        for key, value in document.items()
-    ]
-    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+    return document
 
 
 def loads(data: bytes, label: str) -> Manifest | None:
@@ -140,35 +201,61 @@ def loads(data: bytes, label: str) -> Manifest | None:
         document = json.loads(data)
         if not isinstance(document, dict) or (document.get("format") != FORMAT and "shard_schemas" not in document):
             return None
-        if document["format_version"] > VERSION:
-            raise VersionError(
-                f"{label} has format version {document['format_version']}, and this release of pose-shards reads up "
-                f"to version {VERSION}. Upgrade pose-shards."
-            )
-        if document.pop("checksum") != _checksum(document):
-            raise ValueError("it does not match its own checksum")
-        known = document["shard_schemas"]
-        shards = tuple(_entry(record | {"schema": known[record["schema"]]}) for record in document["shards"])
-        for path in (*document["splits"], *(path for entry in shards for path in (entry.name, entry.stored_at or "-"))):
-            if not path or path.startswith("/") or ".." in path.split("/"):
-                raise ValueError(f"{path!r} is outside its folder")
-        return Manifest(
-            **{key: document[key] for key in ("layout", "poses_per_shard", "pose_prefix", "schema")},
-            geometry=document.get("geometry"),
-            metadata=document.get("metadata"),
-            shards=shards,
-            splits=tuple(document["splits"]),
-            unknown={key: value for key, value in document.items() if key not in _KEYS},
-        )
+        return _manifest(document, label)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedError(
             f"{label} is damaged ({error}). Download it again, or rebuild it from the tars with `pose-shards index`."
         ) from None
 
 
+def _manifest(document: dict[str, Any], label: str) -> Manifest:
+    if document["format_version"] > VERSION:
+        raise VersionError(
+            f"{label} has format version {document['format_version']}, and this release of pose-shards reads up "
+            f"to version {VERSION}. Upgrade pose-shards."
+        )
+    if document.pop("checksum") != _checksum(document):
+        raise ValueError("it does not match its own checksum")
+    shard_schemas = document["shard_schemas"]
+    manifest = Manifest(
+        layout=document["layout"],
+        poses_per_shard=document["poses_per_shard"],
+        pose_prefix=document["pose_prefix"],
+        shards=tuple(_entry(record | {"schema": shard_schemas[record["schema"]]}) for record in document["shards"]),
+        splits=tuple(document["splits"]),
+        schema=document["schema"],
+        geometry=document.get("geometry"),
+        metadata=document.get("metadata"),
+        removed_ids=tuple((int(first), int(last)) for first, last in document.get("removed_ids", ())),
+        table=tuple(map(_table_part, document["table"])) if "table" in document else None,
+        split_manifests={name: _manifest(each, label) for name, each in document.get("split_manifests", {}).items()},
+        unknown={key: value for key, value in document.items() if key not in _KEYS},
+    )
+    _check_paths(manifest)
+    return manifest
+
+
 def _entry(record: dict[str, Any]) -> Entry:
     unknown = {key: record.pop(key) for key in list(record) if key not in Entry.__annotations__ or key == "unknown"}
     return Entry(**record, unknown=unknown)
+
+
+def _table_part(record: dict[str, Any]) -> TablePart:
+    values = {key: record[key] for key in TablePart.__annotations__}
+    values["shards"] = tuple(CoveredShard(*shard) for shard in record["shards"])
+    return TablePart(**values)
+
+
+def _check_paths(manifest: Manifest) -> None:
+    """Writers make and delete files by these names and hashes, so none may lead out of the folder."""
+    paths = [*manifest.splits, *manifest.split_manifests]
+    for entry in manifest.shards:
+        paths += (entry.name, entry.path, entry.sha256, entry.index_sha256)
+    for part in manifest.table or ():
+        paths += (part.name, part.sha256)
+    for path in paths:
+        if not path or path.startswith("/") or ".." in path.split("/"):
+            raise ValueError(f"{path!r} is outside its folder")
 
 
 def _compact(value: Any) -> str:

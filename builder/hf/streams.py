@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from ..errors import NamingError, ShardError, abbreviate
 from ..read import fetching
+from ..read.cache_watch import watch_of
 from ..rows.locations import Fetch, Location, Row
 from ..rows.row_table import RowTable
 from ..rows.skipping import Skipper
@@ -76,6 +77,7 @@ class TableStream:
         skipper = Skipper(self.on_bad_files)
         tags, ahead = itertools.tee(numbers)
         fetched = fetching.in_order(self.table, map(operator.itemgetter(1), ahead), epoch)
+        cache_watch = watch_of(self.table) if any(each.source.store.cache for each in self.table.sets) else None
         # This is `Skipper.good`, unfolded: for a row of small files, each further generator costs a percent.
         for (_, location, fetch), (tag, _) in zip(fetched, tags, strict=True):
             try:
@@ -85,6 +87,8 @@ class TableStream:
             except DATA_FAULTS as error:
                 skipper.skip(error)
             else:
+                if cache_watch:
+                    cache_watch.note_rows(1)
                 yield tag, row
         skipper.report()
 

@@ -1,1 +1,1 @@
-"""Publishing to the Hugging Face Hub."""
+"""Publishing a folder to the Hugging Face Hub or to a bucket."""

@@ -119,6 +119,12 @@ class ShardReader:
             if stored.source.store.cache:
                 stored.source.store.cache.close()
 
+    @property
+    def revision(self) -> str | None:
+        """The text that names this exact version of the set, and is a valid `revision=`. None for a mix of several."""
+        revisions = {stored.opened.revision for stored in self.row_table.sets}
+        return revisions.pop() if len(revisions) == 1 else None
+
     def __repr__(self) -> str:
         table = self.row_table
         return f"ShardReader({table.label!r}, split={table.sets[0].split!r}, {len(self)} {table.kind.value}s)"

@@ -65,6 +65,7 @@ class Opened(NamedTuple):
     flat: bool  # The tars hold samples, and no poses.
     manifest: Manifest
     identity: str
+    revision: str
     skipped: int = 0  # The rows of the shards that `on_bad_files` left out.
 
 

@@ -4,12 +4,13 @@ import base64
 import bisect
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..codecs import npy
-from ..errors import ConflictError, NamingError, UsageError
+from ..errors import ConflictError, NamingError, RevisionError, UsageError
 from ..format import schema as schemas
 from ..format.index import Index
 from ..format.manifest import Manifest
@@ -51,8 +52,8 @@ class StoredRows(RowTable):
         self.by_pose = options.rows == "pose"
         self.views = options.chosen_views
         self._given = opened
-        self._first_identity: str | None = None  # A copy in another process must find the same version.
-        self._first_identity = self.opened.identity
+        self._revision: str | None = None  # A copy in another process must find the same version.
+        self._revision = self.opened.revision
         if self.opened.flat and self.by_pose:
             raise UsageError(
                 f"rows='pose' needs folders such as pose_000012/ in the tars, and {source.label} has none."
@@ -62,13 +63,21 @@ class StoredRows(RowTable):
     def opened(self) -> Opened:
         if self._given:
             return self._given
-        shard_set = shard_sets.open_set(self.source)
-        if self._first_identity not in (None, shard_set.identity):
-            raise ConflictError(f"{self.source.label} has changed since this reader was made. Make a new reader.")
+        shard_set = self._open_version()
         skipper = Skipper(self.options.on_bad_files)
         shards = readable(shard_set.split(self.split).shards, skipper, self.by_pose)
         skipper.report()
         return describe(shard_set, self.split, shards)._replace(skipped=skipper.rows)
+
+    def _open_version(self) -> shard_sets.ShardSet:
+        if self._revision is None or self.source.hub:
+            return shard_sets.open_set(self.source)
+        try:
+            return shard_sets.open_set(replace(self.source, revision=self._revision))
+        except RevisionError:
+            raise ConflictError(
+                f"{self.source.label} has changed since this reader was made. Make a new reader."
+            ) from None
 
     def with_shards(self, shards: Sequence[Shard], split: str | None = None) -> "StoredRows":
         """A table with the same columns and options, of other shards of the set."""
@@ -269,7 +278,7 @@ def describe(shard_set: shard_sets.ShardSet, split: str | None, shards: Sequence
         flat = first_entry.pose_start is None
     else:
         flat = bool(shards) and shards[0].pose_range is None
-    return Opened(shards, schema, flat, shard_set.manifest_of(split), shard_set.identity)
+    return Opened(shards, schema, flat, shard_set.manifest_of(split), shard_set.identity, shard_set.revision)
 
 
 def readable(shards: Iterable[Shard], skipper: Skipper, by_pose: bool, deep: bool = False) -> list[Shard]:

@@ -54,11 +54,13 @@ def _matching(patterns: dict[str, str], paths: Collection[str]) -> dict[str, lis
 def _declared(store: Store, paths: Collection[str]) -> dict[str, list[str]]:
     import yaml
 
+    from .. import yaml_text
+
     text = (store.read("README.md") or b"").decode("utf-8-sig", "replace")
     if not (front := re.match(r"\s*---[ \t]*\r?\n(.*?)\n---", text, re.DOTALL)) or "configs" not in front[1]:
         return {}
     try:
-        configs = yaml.safe_load(front[1]).get("configs") or [{}]
+        configs = yaml_text.load(front[1]).get("configs") or [{}]
         chosen = max(configs, key=lambda each: (bool(each.get("default")), each.get("config_name") == "default"))
         if str(chosen.get("description")).startswith("Shards "):
             return {}  # Our own card, whose manifest is lost. It may be out of date.

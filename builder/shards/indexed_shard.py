@@ -1,15 +1,20 @@
 """A shard that a manifest lists, with a stored index and a checksum for each member."""
 
+import contextlib
 import hashlib
+import os
 
-from ..errors import DamagedError, ShardError
+from ..errors import DamagedError, MissingError, SetupError, ShardError
 from ..format import index as index_format
 from ..format import manifest as manifests
+from ..format import versions
 from ..format.index import Index
 from ..format.manifest import Entry
 from ..format.schema import Schema
+from ..storage.file import File
+from ..storage.leases import Lease
 from ..storage.store import Store
-from .shard import Record, Shard
+from .shard import Shard, TarRecord
 
 
 class IndexedShard(Shard):
@@ -17,9 +22,40 @@ class IndexedShard(Shard):
 
     entry: Entry
 
-    def __init__(self, store: Store, folder: str, entry: Entry) -> None:
-        super().__init__(store, folder, entry.name, Record.of_entry(entry))
-        self.entry, self.by_range = entry, not store.local and not entry.compressed
+    def __init__(self, store: Store, folder: str, entry: Entry, lease: Lease | None = None) -> None:
+        super().__init__(store, folder, entry.name, TarRecord.of_entry(entry))
+        self.entry = entry
+        self.by_range = not store.local and not entry.compressed
+        self._lease = lease
+
+    def with_index(self, data: bytes) -> "IndexedShard":
+        """For a tar that was just written, and whose index is not stored yet."""
+        self._index = index_format.loads(data)
+        return self
+
+    def open_local(self) -> File:
+        """If a writer has replaced the tar since the set was opened, the old one is among the kept files."""
+        if self._lease is None:
+            return super().open_local()
+        # A writer keeps a tar before it replaces it, and puts a new one in its place before it stops keeping that.
+        # So the look at the kept files comes both before and after the look at the tar's own name.
+        file = self._kept_tar(self._lease)
+        if file is None:
+            with contextlib.suppress(MissingError):
+                file = super().open_local()
+            file = self._kept_tar(self._lease) or file
+        return file or super().open_local()
+
+    def _kept_tar(self, lease: Lease) -> File | None:
+        is_latest = os.path.basename(lease.path or "") == manifests.NAME and lease.is_current()
+        if is_latest:
+            return None
+        try:
+            return self.store.open(self.folder + versions.kept_name(self.entry.sha256))
+        except SetupError:
+            raise
+        except MissingError:
+            return None
 
     @property
     def schema(self) -> Schema:
@@ -41,7 +77,7 @@ class IndexedShard(Shard):
         entry, name = self.entry, self.folder + self.entry.index_name
         cache = None if self.store.local else self.store.cache
         cached = cache.get(entry.index_sha256) if cache else None
-        data = self.store.read(name) if cached is None else bytes(cached)
+        data = self._read_index(name) if cached is None else bytes(cached)
         try:
             if data is None or hashlib.sha256(data).hexdigest() != entry.index_sha256:
                 raise DamagedError("is missing" if data is None else "is damaged, or belongs to another tar")
@@ -58,12 +94,21 @@ class IndexedShard(Shard):
             cache.put(entry.index_sha256, data)
         return index
 
+    def _read_index(self, name: str) -> bytes | None:
+        data = self.store.read(name)
+        if data is None:
+            return self.store.read(self.folder + versions.kept_name(self.entry.index_sha256))
+        return data
+
     def damaged(self, what: str, remedy: str = "") -> DamagedError:
         if self.store.local and self._was_replaced():
             return DamagedError(f"{self.label} was replaced after the source was opened. Open the source again.")
         return super().damaged(what, remedy)
 
     def _was_replaced(self) -> bool:
+        """Whether the folder has moved on without keeping this tar, as it does when an earlier release writes."""
+        if os.path.exists(self.store.label(self.folder + versions.kept_name(self.entry.sha256))):
+            return False
         for name in (manifests.PENDING, manifests.NAME):
             try:
                 now = manifests.loads(self.store.read(self.folder + name) or b"{}", name)

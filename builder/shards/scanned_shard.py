@@ -7,12 +7,13 @@ from collections.abc import Callable
 from ..errors import abbreviate, warn
 from ..format.index import Index
 from ..format.schema import Schema
+from ..storage.file import File
 from ..storage.local import LocalFile
 from ..storage.store import Store
 from . import indexing
 from .indexed_shard import IndexedShard
 from .indexing import Indexed
-from .shard import DATA_FAULTS, Record, Shard, sha256_of
+from .shard import DATA_FAULTS, Shard, TarRecord, sha256_of
 
 
 class ScannedShard(Shard):
@@ -23,7 +24,7 @@ class ScannedShard(Shard):
         store: Store,
         folder: str,
         name: str,
-        record: Record | None = None,
+        record: TarRecord | None = None,
         stamp: str = "",
         listed: IndexedShard | None = None,
     ) -> None:
@@ -38,6 +39,9 @@ class ScannedShard(Shard):
     @property
     def version(self) -> str:
         return self._listed.version if self._listed else self.stamp
+
+    def open_local(self) -> File:
+        return self._listed.open_local() if self._listed else super().open_local()
 
     def _load_index(self) -> Index:
         return self.scan().index

@@ -17,8 +17,11 @@ from ..errors import (
     LimitError,
     MissingError,
     NamingError,
+    SetupError,
     ShardError,
     WriteError,
+    is_exhaustion,
+    unreadable,
 )
 from ..format import shards_csv, tar
 from ..format.index import Index
@@ -34,7 +37,7 @@ from .indexing import checksum
 DATA_FAULTS = (DamagedError, DecodeError, LimitError, MissingError, NamingError)
 
 
-class _Keeper:
+class _BoundedAttribute:
     """Clears an attribute of the shards that set it first, once all of them together weigh too much."""
 
     def __init__(self, attribute: str) -> None:
@@ -54,13 +57,13 @@ class _Keeper:
                 setattr(oldest, self._attribute, None)
 
 
-_open_files, _indexes = _Keeper("_local"), _Keeper("_index")
+_open_files, _indexes = _BoundedAttribute("_local"), _BoundedAttribute("_index")
 _MOST_INDEX_BYTES = 1 << 30
-_OF_ONE_PROCESS = ("_index", "_fault", "_local", "_remote", "scanned")
+_NOT_PICKLED = ("_index", "_fault", "_local", "_remote", "scanned")
 
 
 @dataclass(frozen=True)
-class Record:
+class TarRecord:
     """What a manifest or a CSV says of a tar."""
 
     by: str
@@ -70,13 +73,13 @@ class Record:
     stored_at: str | None = None
 
     @classmethod
-    def of_entry(cls, entry: Entry) -> "Record":
+    def of_entry(cls, entry: Entry) -> "TarRecord":
         return cls(
             "the manifest", shards_csv.Number(entry.bytes, entry.bytes), entry.sha256, entry.rows, entry.stored_at
         )
 
     @classmethod
-    def of_row(cls, row: dict[str, str]) -> "Record":
+    def of_row(cls, row: dict[str, str]) -> "TarRecord":
         digest = row.get("sha256", "")
         size = shards_csv.number(row.get("bytes", ""))
         return cls(shards_csv.NAME, size, digest.lower() if shards_csv.is_sha256(digest) else None)
@@ -94,7 +97,7 @@ class Shard(ABC):
 
     entry: Entry | None = None
 
-    def __init__(self, store: Store, folder: str, name: str, record: Record | None) -> None:
+    def __init__(self, store: Store, folder: str, name: str, record: TarRecord | None) -> None:
         self.store, self.folder, self.name, self.record = store, folder, name, record
         self.path = folder + (record.stored_at if record and record.stored_at else name)
         self.by_range = False  # Whether each read is a request. Remote tars without offsets are copied first.
@@ -105,7 +108,7 @@ class Shard(ABC):
         self._remote: tuple[int, File] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(_OF_ONE_PROCESS)
+        return vars(self) | dict.fromkeys(_NOT_PICKLED)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Shard":
         return self
@@ -138,8 +141,10 @@ class Shard(ABC):
                 raise type(self._fault)(str(self._fault))
             try:
                 index = self._index = self._load_index()
+            except SetupError:
+                raise
             except DATA_FAULTS as error:
-                self._fault = error
+                self._fault = type(error)(str(error))  # Its traceback would keep this shard, and its lease, alive.
                 raise
             _indexes.keep(self, index.weight, _MOST_INDEX_BYTES)
         return index
@@ -166,13 +171,16 @@ class Shard(ABC):
 
     def raw(self) -> File:
         """The tar as it is stored, after a look at its size."""
-        file = self.store.open(self.path) if self.store.local else self.remote()
+        file = self.open_local() if self.store.local else self.remote()
         record = self.record
         if record and record.size and not record.size.admits(file.size):
             expected = f"{record.size.low:,}" if record.size.exact else f"about {record.size.high:,}"
             state = "cut" if file.size < record.size.low else "changed"
             raise self.damaged(f"it is {state} or swapped: it has {file.size:,} bytes, and {record.by} says {expected}")
         return file
+
+    def open_local(self) -> File:
+        return self.store.open(self.path)
 
     def remote(self) -> File:
         """The handle for ranges, made without a request. `raw` is the same with the check."""
@@ -189,7 +197,7 @@ class Shard(ABC):
         """The plain tar in a local file, which stays open for as long as the limit on open files allows."""
         file = self._local
         if file is None:
-            key = f"tar {self.name} {self.version}"
+            key = f"tar {self.path} {self.version}"
             if not (file := self.copies.get_file(key) if self.copies else None):
                 stored = self.raw()
                 file = stored if isinstance(stored, LocalFile) else self._copy(stored.stream())
@@ -224,7 +232,7 @@ class Shard(ABC):
         index = self._index or self.index
         if index.checked:
             return f"{index.checksums[member]} {index.sizes[member]}"
-        return f"{self.name} {self.version} {index.offsets[member]}"
+        return f"{self.path} {self.version} {index.offsets[member]}"
 
     def needs_request(self, member: int) -> bool:
         cache = self.store.cache
@@ -242,6 +250,8 @@ class Shard(ABC):
         try:
             data = pread(file.descriptor, index.sizes[member], index.offsets[member])
         except OSError as error:
+            if is_exhaustion(error):
+                raise unreadable(f"{self.label} cannot be read: {error.strerror}.", error) from None
             raise self.damaged(f"{index.names()[member]} cannot be read ({error.strerror})") from None
         if not index.checked:
             self._check_unchanged(file)

@@ -7,22 +7,19 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..errors import DecodeError, MissingError, ShardError, TransferError, UsageError, abbreviate, warn
+from ..errors import DecodeError, MissingError, RevisionError, ShardError, TransferError, UsageError, abbreviate, warn
 from ..format import manifest as manifests
-from ..format import shards_csv
-from ..format.manifest import Entry, Manifest
+from ..format import shards_csv, versions
+from ..format.manifest import Manifest, folder_of
 from ..naming.matching import natural
+from ..storage.leases import Lease
 from ..storage.source import Source
 from ..storage.store import Store
 from . import foreign_splits
 from .indexed_shard import IndexedShard
+from .manifests import Version, read_manifest, read_version
 from .scanned_shard import ScannedShard
-from .shard import Record, Shard, sha256_of
-
-
-def folder_of(split: str) -> str:
-    """Where a split is stored in a set, as a prefix for the names of its files."""
-    return "" if split == "train" else split + "/"
+from .shard import Shard, TarRecord
 
 
 @dataclass
@@ -36,12 +33,20 @@ class Split:
 class ShardSet:
     source: Source
     splits: dict[str, Split]  # The first is the root, `train`. It has no shards if only other splits were packed.
+    version: Version | None = None  # As it is stored. None for one tar, or for tars with no manifest.
+    revision: str = field(init=False)  # It names this exact version, and is a valid `revision=` for the same source.
     identity: str = field(init=False)
 
     def __post_init__(self) -> None:
         marks = [(name, shard.name, shard.version) for name, split in self.splits.items() for shard in split.shards]
         place = "" if self.splits["train"].manifest else self.source.label
         self.identity = hashlib.sha256(repr((place, marks)).encode()).hexdigest()[:32]
+        if self.source.hub:
+            self.revision = self.source.hub.commit
+        elif self.version:
+            self.revision = versions.revision_of(self.version.manifests)
+        else:
+            self.revision = hashlib.sha256(self.identity.encode()).hexdigest()[:40]
 
     @property
     def filled(self) -> dict[str, Split]:
@@ -50,16 +55,14 @@ class ShardSet:
     def stamps(self) -> list[tuple[str, str]]:
         """Marks that change when a local tar or index is touched."""
         store = self.source.store
-        folders = (
-            [split.folder + inner for split in self.splits.values() for inner in ("", "index/")] if store.local else []
-        )
-        found = (
-            entry
-            for folder in folders
-            if os.path.isdir(store.label(folder))
-            for entry in os.scandir(store.label(folder))
-        )
-        return sorted((entry.name, store.stamp(entry.path)) for entry in found if entry.is_file())
+        if not store.local:
+            return []
+        stamps = []
+        for split in self.splits.values():
+            for folder in (store.label(split.folder), store.label(split.folder + "index")):
+                if os.path.isdir(folder):
+                    stamps += [(file.name, store.stamp(file.path)) for file in os.scandir(folder) if file.is_file()]
+        return sorted(stamps)
 
     def split(self, name: str) -> Split:
         if name not in self.filled:
@@ -91,35 +94,6 @@ def shard_split_names(shards: Sequence[tuple[str, str]]) -> list[str]:
     return list(names)
 
 
-def read_manifest(store: Store, folder: str) -> Manifest | None:
-    """The manifest that fits the tars that are there, also in the middle of a change or after a crash in one."""
-    pending = _load(store, folder + manifests.PENDING) if store.local else None
-    manifest = _load(store, folder + manifests.NAME)
-    if pending is None:
-        return manifest
-    old = {entry.name: entry for entry in manifest.shards} if manifest else {}
-    fitting = [
-        entry if _has_landed(store, folder, entry, old.get(entry.name)) else old.get(entry.name)
-        for entry in pending.shards
-    ]
-    return pending.only(entry for entry in fitting if entry)
-
-
-def _load(store: Store, name: str) -> Manifest | None:
-    data = store.read(name)
-    return None if data is None else manifests.loads(data, store.label(name))
-
-
-def _has_landed(store: Store, folder: str, new: Entry, old: Entry | None) -> bool:
-    if old is not None and old.sha256 == new.sha256:
-        return True
-    try:
-        file = store.open(folder + new.name)
-    except MissingError:
-        return False
-    return file.size == new.bytes and (old is None or old.bytes != new.bytes or sha256_of(file) == new.sha256)
-
-
 def read_csv(store: Store, folder: str, known: Collection[str] = ()) -> dict[str, dict[str, str]]:
     """The rows of the CSV by tar. Older scripts listed paths, and kept the CSV above the folder of the tars.
 
@@ -132,24 +106,16 @@ def read_csv(store: Store, folder: str, known: Collection[str] = ()) -> dict[str
     return {name if name in known else posixpath.basename(name.replace("\\", "/")): row for name, row in rows.items()}
 
 
-def find_root(store: Store) -> tuple[str, Manifest | None, dict[str, str]]:
-    """The folder of the root split, and its manifest or else its tars."""
-    for folder in ("", "data/"):
-        if manifest := read_manifest(store, folder):
-            return folder, manifest, {}
-        if tars := store.tars(folder):
-            return folder, None, tars
-    return "", None, {}
-
-
 def open_set(source: Source, indexed: bool = True) -> ShardSet:
     """Read the manifests, or list the tars. No index and no tar is opened yet."""
     store = source.store
     if source.only:
-        return ShardSet(source, {"train": _one_tar(store, source.only, indexed)})
-    folder, manifest, tars = find_root(store)
-    splits = _listed_splits(store, folder, manifest, indexed) if manifest else _bare_splits(store, folder, tars)
-    shard_set = ShardSet(source, splits)
+        return _checked_revision(ShardSet(source, {"train": _one_tar(store, source.only, indexed)}))
+    version = read_version(store, source.revision)
+    if version.manifests:
+        shard_set = ShardSet(source, _listed_splits(store, version, indexed), version)
+    else:
+        shard_set = _checked_revision(ShardSet(source, _bare_splits(store, version.root, version.tars)))
     if not shard_set.filled:
         raise MissingError(
             f"{source.label} holds no shards: expected {manifests.NAME} or tar files, there or in data/. "
@@ -158,24 +124,42 @@ def open_set(source: Source, indexed: bool = True) -> ShardSet:
     return shard_set
 
 
-def _listed_splits(store: Store, folder: str, root: Manifest, indexed: bool) -> dict[str, Split]:
-    splits = {}
-    adopted = sorted({entry.split for entry in root.shards if entry.split})
-    for name in ("train", *adopted):
-        own = (
-            [replace(entry, split=None) for entry in root.shards if (entry.split or "train") == name] if adopted else ()
+def _checked_revision(shard_set: ShardSet) -> ShardSet:
+    """One tar, or tars with no manifest, have no version but the present one."""
+    asked = shard_set.source.revision
+    if asked not in (None, shard_set.revision):
+        raise RevisionError(
+            f"{shard_set.source.label} has no revision {asked!r}. Only a whole set with a manifest keeps versions."
         )
-        others = (*adopted, *root.splits) if name == "train" else ()
-        splits[name] = _listed(store, folder, replace(root.only(own), splits=others) if adopted else root, indexed)
+    return shard_set
+
+
+def _listed_splits(store: Store, version: Version, indexed: bool) -> dict[str, Split]:
+    root = version.manifests["train"]
+    splits = {
+        name: _listed(store, version.root, manifest, indexed, version.lease)
+        for name, manifest in _splits_in_root(root).items()
+    }
     for name in root.splits:
-        if (manifest := read_manifest(store, f"{folder}{name}/")) is None:
-            raise store.missing(f"{folder}{name}/{manifests.NAME}")
-        splits[name] = _listed(store, f"{folder}{name}/", replace(manifest, geometry=root.geometry), indexed)
+        manifest = replace(version.manifests[name], geometry=root.geometry)
+        splits[name] = _listed(store, version.root + folder_of(name), manifest, indexed, version.lease)
     return splits
 
 
-def _listed(store: Store, folder: str, manifest: Manifest, indexed: bool) -> Split:
-    shards = [IndexedShard(store, folder, entry) for entry in manifest.shards]
+def _splits_in_root(root: Manifest) -> dict[str, Manifest]:
+    """A manifest for `train`, and one for each split whose adopted tars the root's manifest lists."""
+    adopted = sorted({entry.split for entry in root.shards if entry.split})
+    if not adopted:
+        return {"train": root}
+    splits = {}
+    for name in ("train", *adopted):
+        entries = [replace(entry, split=None) for entry in root.shards if (entry.split or "train") == name]
+        splits[name] = replace(root.only(entries), splits=(*adopted, *root.splits) if name == "train" else ())
+    return splits
+
+
+def _listed(store: Store, folder: str, manifest: Manifest, indexed: bool, lease: Lease | None = None) -> Split:
+    shards = [IndexedShard(store, folder, entry, lease) for entry in manifest.shards]
     if indexed:
         return Split(folder, list(shards), manifest)
     return Split(folder, [ScannedShard(store, folder, each.name, each.record, "", each) for each in shards], manifest)
@@ -216,7 +200,7 @@ def bare_split(store: Store, folder: str, tars: dict[str, str], whole_folder: bo
             raise
         rows = {}
     names = sorted({*tars, *(rows if whole_folder else ())}, key=natural)
-    records = {name: Record.of_row(row) for name, row in rows.items()}
+    records = {name: TarRecord.of_row(row) for name, row in rows.items()}
     return Split(folder, [ScannedShard(store, folder, name, records.get(name), tars.get(name, "")) for name in names])
 
 

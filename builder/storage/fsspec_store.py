@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from ..errors import MissingError, TransferError, UsageError
+from ..errors import MissingError, ShardError, TransferError, UsageError
 from ..lazy import lazy
 from . import retry
 from .file import CHUNK, File
@@ -24,27 +24,34 @@ class FsspecStore(Store):
     def label(self, name: str = "") -> str:
         return f"{self.root}/{name}" if name else self.root
 
-    def call(self, name: str, action: Callable[[Any, str], T]) -> T:
+    def call(self, name: str, action: Callable[[Any, str], T], doing: str = "Reading") -> T:
         """Run `action(filesystem, path)`. fsspec keeps one filesystem for each process and thread."""
         try:
-            filesystem, path = fsspec.core.url_to_fs(self.label(name), **self.options)
+            # A listing that fsspec remembers would hide the files that another writer has added since.
+            options = {"use_listings_cache": False, **self.options}
+            filesystem, path = fsspec.core.url_to_fs(self.label(name), **options)
         except ImportError as error:
             extra = " Install pose-shards with the extra `s3`." if self.root.startswith("s3") else ""
-            raise TransferError(f"{self.root} cannot be read: {error}.{extra}") from None
+            raise TransferError(f"{self.root} cannot be reached: {error}.{extra}") from None
         except ValueError as error:
-            raise UsageError(f"{self.root} cannot be read: {error}.") from None
-        tries = retry.Tries(f"Reading {self.label(name)}")
+            raise UsageError(f"{self.root} cannot be reached: {error}.") from None
+        what = f"{doing} {self.label(name)}"
+        tries = retry.Tries(what)
         while True:
             try:
                 return action(filesystem, path)
             except (FileNotFoundError, NotADirectoryError):
                 raise self.missing(name) from None
+            except PermissionError as error:
+                raise TransferError(f"{what} is refused ({error}). Check your credentials and their rights.") from None
+            except ShardError:
+                raise
             except OSError as error:
-                if isinstance(error, PermissionError):
-                    raise TransferError(f"{self.label(name)} is refused ({error}). Check your credentials.") from None
+                retry.refuse_bad_certificate(what, error)
                 tries.failed(error)
             except Exception as error:  # Each filesystem has errors of its own, and has done its own retries.
-                raise TransferError(f"Reading {self.label(name)} failed: {retry.first_line(error)}") from error
+                retry.refuse_bad_certificate(what, error)
+                raise TransferError(f"{what} failed: {retry.first_line(error)}") from error
 
     def read(self, name: str) -> bytes | None:
         try:

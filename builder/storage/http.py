@@ -13,7 +13,7 @@ import urllib3
 
 from ..errors import DecodeError, MissingError, TransferError, UsageError
 from ..format import manifest as manifests
-from ..format import shards_csv
+from ..format import shards_csv, versions
 from . import retry
 from .file import CHUNK, File
 from .store import Store
@@ -23,7 +23,8 @@ _MOST_SKIPPED = 16 << 20  # From a server that ignores Range, each read costs al
 _REDIRECTS_ONLY = urllib3.Retry(total=None, connect=0, read=0, other=0, redirect=10, respect_retry_after_header=False)
 # Files that a set may lack. S3 and CloudFront answer 403 for a missing file unless the reader may list the bucket.
 # The CSV in data/ is asked for last, so a server that refuses everything is reported as that.
-_OPTIONAL = (manifests.NAME, shards_csv.NAME, "README.md", "data/" + manifests.NAME)
+_OPTIONAL = (manifests.NAME, shards_csv.NAME, "data/" + manifests.NAME, versions.TAGS)
+_OPTIONAL_DOCUMENTS = ("README.md", "LICENSE", "LICENSE.md", "LICENSE.txt", "sheet.png")
 
 
 @functools.cache
@@ -179,7 +180,7 @@ class HttpStore(Store):
         try:
             return read_whole(file)
         except TransferError:
-            if file.forbidden and name in _OPTIONAL:
+            if file.forbidden and name in (*_OPTIONAL, *_OPTIONAL_DOCUMENTS):
                 return None
             raise
 

@@ -37,6 +37,18 @@ def pin(repo_id: str, revision: str | None, token: Token) -> str:
     return str(info.sha)
 
 
+def read_tags(repo_id: str, token: Token) -> dict[str, str]:
+    """The commit of each tag. The list of refs is not enough, since for a tag with a message it names the message."""
+    api = huggingface_hub.HfApi(token=token)
+    try:
+        refs = retry.hub_call(
+            f"Listing the tags of {repo_id}", lambda: api.list_repo_refs(repo_id, repo_type="dataset")
+        )
+    except (hub_errors.HfHubHTTPError, hub_errors.OfflineModeIsEnabled) as error:
+        raise TransferError(f"The Hub refuses to list the tags of {repo_id}: {retry.first_line(error)}") from None
+    return {name: pin(repo_id, name, token) for name in sorted(tag.name for tag in refs.tags)}
+
+
 @dataclass(frozen=True)
 class HubStore(Store):
     repo_id: str

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import limits
-from ..errors import ConflictError, MissingError, UsageError, WriteError
+from ..errors import ConflictError, MissingError, UsageError, WriteError, unreadable
 from .file import CHUNK, File
 
 PathLike = str | os.PathLike[str]
@@ -96,7 +96,7 @@ def read_if_present(path: str) -> bytes | None:
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
     except OSError as error:
-        raise MissingError(f"{path} cannot be read: {error.strerror}.") from None
+        raise unreadable(f"{path} cannot be read: {error.strerror}.", error) from None
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
@@ -109,7 +109,7 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
         finally:
             os.close(descriptor)
     except OSError as error:
-        raise MissingError(f"{path} cannot be read: {error.strerror}.") from None
+        raise unreadable(f"{path} cannot be read: {error.strerror}.", error) from None
     if len(data) != size:
         raise ConflictError(f"{path} changed while it was being read. Wait until it is written, and run again.")
     return data

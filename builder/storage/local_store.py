@@ -4,7 +4,7 @@ import glob
 import os
 from dataclasses import dataclass
 
-from ..errors import MissingError
+from ..errors import unreadable
 from .local import LocalFile, read_if_present, stamp_of
 from .store import Store, tar_names
 
@@ -26,7 +26,7 @@ class LocalStore(Store):
         except FileNotFoundError:
             raise self.missing(name) from None
         except OSError as error:
-            raise MissingError(f"{self.label(name)} cannot be opened: {error.strerror}.") from None
+            raise unreadable(f"{self.label(name)} cannot be opened: {error.strerror}.", error) from None
 
     def tars(self, folder: str, deep: bool = False) -> dict[str, str]:
         pattern = "**/*" if deep else "*"

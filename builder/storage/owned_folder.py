@@ -27,7 +27,10 @@ class OwnedFolder:
 
     def make(self) -> None:
         _in_use.add(self._name)
-        os.makedirs(self.path)
+        # Another process may remove the parent, which is empty, just after this one has made it.
+        with contextlib.suppress(FileNotFoundError):
+            os.makedirs(self.path)
+        os.makedirs(self.path, exist_ok=True)
         self._alive.enter_context(local.locked(os.path.join(self.path, "alive")))
 
     def give_up(self) -> None:
@@ -36,16 +39,23 @@ class OwnedFolder:
         self._alive.close()
 
 
-def sweep(parent: str) -> None:
-    """Remove the folders of this host whose owners have died or given them up, and `parent` if it is then empty."""
+def sweep(parent: str) -> bool:
+    """Remove the folders of this host whose owners have died or given them up, and `parent` if it is then empty.
+
+    Returns whether there were any.
+    """
+    found = False
     for path in glob.glob(os.path.join(glob.escape(parent), f"{_host()}-[0-9]*-*")):
         name = os.path.basename(path)
         owner = int(name.split("-")[1])
-        if name in _in_use if owner == os.getpid() else local.is_running(owner):
+        is_alive = name in _in_use if owner == os.getpid() else local.is_running(owner)
+        if is_alive:
             continue
         with contextlib.suppress(OSError):
             with local.locked(os.path.join(path, "alive"), wait=False):
                 pass
             shutil.rmtree(path)
+            found = True
     with contextlib.suppress(OSError):
         os.rmdir(parent)
+    return found

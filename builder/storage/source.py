@@ -2,8 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from ..errors import MissingError, UsageError
@@ -15,20 +15,42 @@ from .local import PathLike
 from .local_store import LocalStore
 from .store import Store
 
+if TYPE_CHECKING:
+    from .hub_store import HubStore
+
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HUB_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/pr/\d+|refs/convert/\w+|[^/]+))?/?(.*)")
 
 
 @dataclass(frozen=True)
 class Source:
-    """A place, with the commit pinned if it is on the Hub. `only` names the one tar that was asked for."""
+    """A place to read from."""
 
     store: Store
-    only: str | None = None
+    only: str | None = None  # The one tar that was asked for.
+    revision: str | None = None  # The tag or the revision to read, in a folder or a bucket.
+    hub: "HubStore | None" = None  # For a set on the Hub: its pinned commit, without a cache.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.store, self.only, self.revision, self.hub)  # Each worker of a loader gets a copy.
 
     @property
     def label(self) -> str:
         return self.store.label(self.only or "")
+
+
+class HubAddress(NamedTuple):
+    repo_id: str
+    revision: str | None
+    path: str
+
+
+def hub_address(text: str) -> HubAddress | None:
+    """The parts of hf://datasets/user/repo@revision/path."""
+    match = _HUB_URL.fullmatch(text)
+    if match is None:
+        return None
+    return HubAddress(match[1], unquote(match[2] or "") or None, match[3])
 
 
 def is_hub_id(source: PathLike) -> bool:
@@ -48,29 +70,33 @@ def locate(
     if isinstance(source, Source):
         return source
     text = f"hf://datasets/{source}" if is_hub_id(source) else os.fspath(source).removeprefix("file://")
-    if hub := _HUB_URL.fullmatch(text):
+    address = hub_address(text)
+    if address:
         from .hub_store import HubStore, pin
 
-        (folder, only), repo_id, revision = _split_tar(hub[3]), hub[1], revision or unquote(hub[2] or "")
-        memory = _memory(cache or remember_in, f"{repo_id}/{folder}".rstrip("/"))
-        commit = memory.ask(f"commit of {revision or 'main'}", lambda: pin(repo_id, revision, token))
-        found = Source(HubStore(repo_id, commit, folder and folder + "/", token), only)
+        folder, only = _split_tar(address.path)
+        revision = revision or address.revision
+        memory = _memory(cache or remember_in, f"{address.repo_id}/{folder}".rstrip("/"))
+        commit = memory.ask(f"commit of {revision or 'main'}", lambda: pin(address.repo_id, revision, token))
+        hub = HubStore(address.repo_id, commit, folder and folder + "/", token)
+        found = Source(hub, only, hub=hub)
     else:
-        found, commit = _elsewhere(text, revision, storage_options), ""
+        if text.startswith("hf://") and token is not None:  # A bucket on the Hub is reached through fsspec.
+            storage_options = {"token": token, **(storage_options or {})}
+        found = replace(_elsewhere(text, storage_options), revision=revision)
+        commit = ""
         memory = _memory(cache or remember_in, found.store.label())
     if found.store.local and cache is None:
         return found
     entries = SetCache(cache, found.store.label()) if cache else None
-    return Source(CachedStore(found.store, entries, Scratch(cache or Cache()), memory, commit), found.only)
+    return replace(found, store=CachedStore(found.store, entries, Scratch(cache or Cache()), memory, commit))
 
 
 def _memory(cache: Cache | None, label: str) -> Memory:
     return Memory(SetCache(cache, label) if cache else None)
 
 
-def _elsewhere(text: str, revision: str | None, storage_options: dict[str, Any] | None) -> Source:
-    if revision is not None:
-        raise UsageError(f"Only a Hub id has revisions, and {text} is none.")
+def _elsewhere(text: str, storage_options: dict[str, Any] | None) -> Source:
     if text.startswith(("http://", "https://")):
         from .http import HttpStore
 

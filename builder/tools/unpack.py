@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from ..errors import NamingError, UsageError
+from ..format.manifest import folder_of
 from ..naming import layouts
 from ..read import fetching
 from ..read.reader import ShardReader, epoch_of, tables_of
 from ..rows.keys import Keys, listed
 from ..rows.row_table import RowTable, Subset
-from ..shards import shard_set as shard_sets
 from ..shards.indexing import grouping_of
 from ..shards.shard import Shard
 from ..storage import local
@@ -41,7 +41,7 @@ def unpack(
         tables = _of_poses(tables, poses)
     count = 0
     for name, table in tables.items():
-        folder = "" if split or is_reader else shard_sets.folder_of(name)
+        folder = "" if split or is_reader else folder_of(name)
         parts = (
             _members_by_shard(table, epoch_of(source))
             if is_reader or poses is not None

@@ -1,62 +1,40 @@
-"""`verify`: check every byte of a set, and list every problem."""
+"""`verify`: check every byte of a set, or a sample of its rows, and list every problem."""
 
+import bisect
+import contextlib
+import functools
+import itertools
+import random
 import warnings
-from concurrent.futures import Executor
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
-from ..errors import DamagedError, DecodeError, ShardWarning, counted
+from ..errors import DamagedError, SetupError, ShardWarning, UsageError, at_least
 from ..format import manifest as manifests
 from ..format import schema as schemas
-from ..format import shards_csv
+from ..format.index import Index
 from ..read import decoding, fetching
 from ..shards import shard_set as shard_sets
+from ..shards.manifests import ROOT_FOLDERS
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, Shard, sha256_of
+from ..shards.shard_set import Split
 from ..storage.local import PathLike
 from ..storage.source import Source, locate
-from ..storage.store import Store
 from ..storage.workers import Runner
+from . import verify_csv
+from .problems import Problem, VerifyReport
+from .verify_csv import Counts
 
-
-@dataclass(frozen=True)
-class Problem:
-    """One finding. `damage` is False where the data is whole, as for a number that a spreadsheet rounded."""
-
-    shard: str
-    member: str | None
-    message: str
-    damage: bool = True
-
-    def __str__(self) -> str:
-        return self.message
-
-
-@dataclass
-class VerifyReport:
-    """What `verify` found. `ok` means that no problem is damage."""
-
-    shards: int = 0
-    problems: list[Problem] = field(default_factory=list)
-
-    @property
-    def ok(self) -> bool:
-        return not any(problem.damage for problem in self.problems)
-
-    def __str__(self) -> str:
-        damage = sum(problem.damage for problem in self.problems)
-        verdict = counted(damage, "problem") if damage else "no damage"
-        lines = [problem.message if problem.damage else f"Note: {problem.message}" for problem in self.problems]
-        return "\n".join([*lines, f"Checked {counted(self.shards, 'shard')}: {verdict}."])
-
-    def as_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, **asdict(self)}
+_SAMPLING_THREADS = 16
 
 
 def verify(
     source: PathLike | Source,
     *,
     decode: bool = False,
+    sample: int | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
     progress: bool | None = None,
@@ -64,127 +42,148 @@ def verify(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> VerifyReport:
-    """Check every shard and index against the manifest, or a folder of older tars against its CSV.
+    """Check every shard and index against the manifest, and the table against the shards.
 
-    `decode=True` also decodes every member, which finds files that were broken before they were packed.
+    A folder of older tars is checked against its CSV.
+
+    Args:
+        source: A folder of shards, one tar, a Hub id or a URL.
+        decode: Also decode every file, which finds those that were broken before they were packed.
+        sample: Check only so many rows, drawn at random, and fetch nothing else. Each run draws the same ones.
+        workers: The number of processes. By default, one for each core.
+        executor: Runs the work in the place of those processes.
+        progress: Whether to show a progress bar. By default, only on a terminal.
+        revision: The tag or the revision to check.
+        token: The token for the Hub.
+        storage_options: The options for an fsspec URL.
+
+    Returns:
+        Every problem, and whether any is damage.
+
+    Raises:
+        MissingError: The source holds no shards.
+        TransferError: The server failed, so nothing is known about the data.
     """
-    located, report = locate(source, revision, token, storage_options), VerifyReport()
-    store = located.store
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ShardWarning)  # The CSV is looked at below.
-            splits = list(shard_sets.open_set(located).splits.values())
-    except DamagedError as error:
-        report.problems.append(Problem(manifests.NAME, None, str(error)))
-        splits = [shard_sets.bare_split(store, folder, store.tars(folder), True) for folder in ("", "data/")]
+    if sample is not None:
+        at_least("sample", sample, 1)
+    located = locate(source, revision, token, storage_options)
+    report = VerifyReport()
+    splits = _splits(located, report)
     shards = [shard for split in splits for shard in split.shards]
-    found: dict[Shard, tuple[list[Problem], dict[str, int]]] = {}
-    with Runner(workers, executor, progress) as runner:
-        for (shard, _), result in runner.run(_check, [(shard, decode) for shard in shards], "Verifying"):
-            found[shard] = result()
+    if sample is not None:
+        _check_sample(shards, sample, decode, report)
+        return report
     report.shards = len(shards)
-    report.problems += [problem for shard in shards for problem in found[shard][0]]
-    for folder in dict.fromkeys(shard.folder for shard in shards):
-        there = [shard for shard in shards if shard.folder == folder]
-        report.problems += _check_folder(
-            store, folder, {shard: found[shard][1] for shard in there}, located.only is None
-        )
+    with Runner(workers, executor, progress) as runner:
+        check = functools.partial(_check_whole, decode)
+        results = {shard: result() for shard, result in runner.run(check, shards, "Verifying")}
+        report.problems += [problem for shard in shards for problem in results[shard][0]]
+        if any(split.manifest and split.manifest.table is not None for split in splits):
+            from .verify_table import check_table  # pyarrow takes long to import.
+
+            report.problems += check_table(located.store, splits, runner)
+    if located.revision is None:  # The CSV, and the tars that are in the folder, belong to the latest version.
+        for folder in dict.fromkeys(shard.folder for shard in shards):
+            counts = {shard: results[shard][1] for shard in shards if shard.folder == folder}
+            report.problems += verify_csv.check_folder(located.store, folder, counts, located.only is None)
     return report
 
 
-def _check(job: tuple[Shard, bool]) -> tuple[list[Problem], dict[str, int]]:
-    """The problems of one shard, and the numbers that the CSV should have for it."""
-    shard, decode = job
-    problems: dict[str, Problem] = {}
-
-    def note(message: object, member: str | None = None, damage: bool = True) -> None:
-        text = str(message).replace(shard.verify_hint, "")
-        problems.setdefault(text, Problem(shard.folder + shard.name, member, text, damage))
-
-    counts: dict[str, int] = {}
+def _splits(source: Source, report: VerifyReport) -> list[Split]:
+    """If the manifest is damaged, the tars are still checked against the CSV."""
     try:
-        index = (
-            shard.scan(True, lambda said: note(said, damage=False)).index
-            if isinstance(shard, ScannedShard)
-            else shard.index
-        )
-    except DATA_FAULTS as error:
-        note(error)
-        index = None
-    whole = True
-    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ShardWarning)  # The CSV gets a check of its own.
+            return list(shard_sets.open_set(source).splits.values())
+    except DamagedError as error:
+        report.problems.append(Problem(manifests.NAME, None, str(error)))
+        store = source.store
+        return [shard_sets.bare_split(store, folder, store.tars(folder), True) for folder in ROOT_FOLDERS]
+
+
+class _Findings:
+    """The problems of one shard, each once."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._problems: dict[str, Problem] = {}
+
+    @property
+    def problems(self) -> list[Problem]:
+        return list(self._problems.values())
+
+    def note(self, message: object, member: str | None = None, damage: bool = True) -> None:
+        text = str(message).replace(self._shard.verify_hint, "")
+        self._problems.setdefault(text, Problem(self._shard.folder + self._shard.name, member, text, damage))
+
+    @contextlib.contextmanager
+    def noting_faults(self, member: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except SetupError:
+            raise
+        except DATA_FAULTS as error:
+            self.note(error, member)
+
+    def check_members(self, index: Index, members: Iterable[int], decode: bool) -> None:
+        names, in_rows = index.names(), set(index.cells)
+        for member, fetch in fetching.members(self._shard, members):
+            with self.noting_faults(names[member]):
+                data = fetch(self._shard, member)
+                if decode and member in in_rows:
+                    decoding.whole(self._shard, member, data)
+
+
+def _check_whole(decode: bool, shard: Shard) -> tuple[list[Problem], Counts]:
+    findings = _Findings(shard)
+    counts: Counts = {}
+    index = None
+    is_whole = False
+    with findings.noting_faults():
+        if isinstance(shard, ScannedShard):
+            index = shard.scan(True, functools.partial(findings.note, damage=False)).index
+        else:
+            index = shard.index
+    with findings.noting_faults():
         file = shard.raw()
         counts["bytes"] = file.size
-        digest = index.tar if index and not shard.entry else None
         if shard.record and shard.record.sha256:
-            shard.check_sha256(digest or sha256_of(file))
-    except DATA_FAULTS as error:
-        note(error)
-        whole = False
+            shard.check_sha256(index.tar if index and not shard.entry else sha256_of(file))  # A scan has hashed it.
+        is_whole = True
     if index is None:
-        return list(problems.values()), counts
-    names = index.names()
-    counts |= {"num_poses": len(index.pose_starts) - 1, "num_files": len(names)}
-    broken = any(map(schemas.has_unreadable, shard.schema.values()))
-    if "bytes" in counts and (decode or broken or (shard.entry and not whole)):
-        in_rows = set(index.cells)
-        shard.record = None  # It has been checked against its record. Now find the members.
-        for member, fetch in fetching.members(shard, range(len(names))):
-            try:
-                data = fetch(shard, member)
-                if (decode or broken) and member in in_rows:
-                    decoding.whole(shard, member, data)
-            except DATA_FAULTS as error:
-                note(error, names[member])
+        return findings.problems, counts
+    counts |= {"num_poses": len(index.pose_starts) - 1, "num_files": len(index.offsets)}
+    decode = decode or any(map(schemas.has_unreadable, shard.schema.values()))
+    if "bytes" in counts and (decode or (shard.entry and not is_whole)):
+        record, shard.record = shard.record, None  # The tar has been checked against it. Now find the members.
+        findings.check_members(index, range(len(index.offsets)), decode)
+        shard.record = record
     shard.release()
-    return list(problems.values()), counts
+    return findings.problems, counts
 
 
-def _check_folder(store: Store, folder: str, counts: dict[Shard, dict[str, int]], whole: bool) -> list[Problem]:
-    """The CSV against the tars, and tars that the manifest or the CSV does not list."""
-    label, problems = store.label(folder + shards_csv.NAME), []
-    # Beside a manifest, the CSV is only a copy.
-    binding, names = not any(shard.entry for shard in counts), {shard.name for shard in counts}
-    rewrite = "Run `pose-shards index` to write it again."
-    try:
-        rows = shard_sets.read_csv(store, folder, names)
-    except DecodeError as error:
-        return [Problem(shards_csv.NAME, None, f"{store.label(folder)}: {error}", binding)]
-    for shard in counts:
-        name, row = folder + shard.name, rows.get(shard.name)
-        if row is None:
-            if rows:
-                problems.append(Problem(name, None, f"{label} does not list {shard.name}. {rewrite}", binding))
-            continue
-        digest = row.get("sha256", "")
-        if not shards_csv.is_sha256(digest):
-            message = f"{label} has no whole sha256 for {shard.name} ({digest!r}); a spreadsheet may have changed it."
-            problems.append(Problem(name, None, message, False))
-        elif shard.entry and digest.lower() != shard.entry.sha256:
-            problems.append(
-                Problem(name, None, f"{label} has another sha256 for {shard.name} than the manifest. {rewrite}", False)
-            )
-        for column, value in counts[shard].items():
-            number = shards_csv.number(text := row.get(column, ""))
-            if number and not number.exact and number.admits(value):
-                message = (
-                    f"{label} has {text} as the {column} of {shard.name}: a spreadsheet rounded {value}. {rewrite}"
-                )
-                problems.append(Problem(name, None, message, False))
-            elif text and not (number and number.admits(value)):
-                message = f"{label} has {text} as the {column} of {shard.name}, and the tar has {value}."
-                problems.append(Problem(name, None, message, binding and not shards_csv.is_sha256(digest)))
-    if whole and not binding and store.local:
-        for name in sorted(store.tars(folder).keys() - names):
-            message = (
-                f"{store.label(folder + name)} is not in the manifest, so it is not read. "
-                "Add it with `pose-shards index`."
-            )
-            problems.append(Problem(folder + name, None, message))
-    if whole and binding and not rows:
-        message = (
-            f"{store.label(folder)} has no manifest and no rows in a {shards_csv.NAME}, so there is no "
-            "checksum to check the tars against."
-        )
-        problems.append(Problem(shards_csv.NAME, None, message, False))
-    return problems
+def _check_sample(shards: Sequence[Shard], sample: int, decode: bool, report: VerifyReport) -> None:
+    if not all(shard.entry for shard in shards):
+        raise UsageError("A sample needs the checksums of an index, and this set has none. Verify all of it.")
+    ends = list(itertools.accumulate(shard.count(False) for shard in shards))
+    total = ends[-1] if ends else 0
+    rows: dict[Shard, list[int]] = {}
+    for number in sorted(random.Random(0).sample(range(total), min(sample, total))):
+        position = bisect.bisect_right(ends, number)
+        shard = shards[position]
+        rows.setdefault(shard, []).append(number - ends[position] + shard.count(False))
+
+    def check(shard: Shard) -> list[Problem]:
+        findings = _Findings(shard)
+        with findings.noting_faults():
+            index = shard.index
+            width = len(index.columns)
+            members = {member for row in rows[shard] for member in index.cells[row * width : (row + 1) * width]}
+            shard.raw()  # This checks the tar's size.
+            findings.check_members(index, sorted(members - {-1}), decode)
+        shard.release()
+        return findings.problems
+
+    with ThreadPoolExecutor(_SAMPLING_THREADS) as threads:
+        report.problems += itertools.chain.from_iterable(threads.map(check, rows))
+    report.shards, report.sampled_rows = len(rows), min(sample, total)

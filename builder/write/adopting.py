@@ -2,145 +2,214 @@
 
 import functools
 import os
+import posixpath
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
-from ..errors import DamagedError, DecodeError, UsageError, abbreviate, warn
+from ..errors import DamagedError, DecodeError, SetupError, UsageError, abbreviate, warn
 from ..format import manifest as manifests
 from ..format import tar
-from ..format.manifest import Entry, Manifest
+from ..format.manifest import Entry, Manifest, folder_of
+from ..format.versions import ListedFile
 from ..naming.matching import natural
 from ..rows.stored_rows import check_together
 from ..shards import shard_set as shard_sets
+from ..shards.indexed_shard import IndexedShard
+from ..shards.manifests import read_manifest
 from ..shards.scanned_shard import ScannedShard
-from ..shards.shard import DATA_FAULTS, Record
-from ..storage import local
+from ..shards.shard import DATA_FAULTS, TarRecord
 from ..storage.local_store import LocalStore
 from ..storage.workers import Runner
-from .split_folder import SplitFolder, is_split_name
-from .staging import staged_paths
+from ..targets.folder import FolderTarget
+from ..targets.target import Change, Head, NewFile, Uploader
+from .settings import is_split_name
 
 _FORCE = "If the tars are right as they are, accept them with `pose-shards index --force`."
 
 
-def is_needed(folder: SplitFolder) -> bool:
-    return any(each.settled() is None and each.store.tars(each.prefix) for each in (folder.of_split("train"), folder))
+class _IndexedTar(NamedTuple):
+    entry: Entry
+    index_file: NewFile
+    layout: str | None
+    pose_ids: list[int]
+    remarks: list[str]
 
 
-def adopt(folder: SplitFolder, runner: Runner, force: bool) -> int:
-    """Index every tar of every split of a set, under its lock. Returns the number of shards."""
-    # A split that has lost its manifest still has its indexes.
-    inner = {
-        each.name
-        for each in os.scandir(folder.root)
-        if is_split_name(each.name)
-        and any(os.path.exists(os.path.join(each, name)) for name in (manifests.NAME, "index"))
-    }
-    found = _foreign_splits(folder, inner)
-    if all(os.path.dirname(path) + "/" == (shard_sets.folder_of(split) or "/") for path, split in found.items()):
-        inner, found = inner | set(found.values()), {}
-    return sum(
-        _adopt_split(folder.of_split(split), found if split == "train" else {}, runner, force)
-        for split in ("train", *sorted((inner | {folder.split}) - {"train"}))
-    )
+def adopt_if_needed(target: FolderTarget, split: str, runner: Runner) -> None:
+    """For a folder in which the root, or this split, has tars and no manifest."""
+    with target.exclusive():
+        listed = target.head().manifests
+        if any(name not in listed and target.store.tars(folder_of(name)) for name in ("train", split)):
+            target.check_paths(Head(target.store, listed), ())
+            adopt(target, runner, False, split)
 
 
-def _foreign_splits(folder: SplitFolder, own: set[str]) -> dict[str, str]:
+def adopt(target: FolderTarget, runner: Runner, force: bool, also: str = "train") -> int:
+    """Index every tar of every split, with `also` among them. Returns the number of shards."""
+    with target.exclusive():
+        # A split that has lost its manifest still has its indexes.
+        inner = {
+            folder.name
+            for folder in os.scandir(target.root)
+            if is_split_name(folder.name)
+            and any(os.path.exists(os.path.join(folder, name)) for name in (manifests.NAME, "index"))
+        }
+        split_of = _foreign_splits(target, inner)
+        if all(posixpath.dirname(path) == folder_of(split).rstrip("/") for path, split in split_of.items()):
+            inner |= set(split_of.values())  # Each tar is in the folder of its split, as ours are.
+            split_of = {}
+        adoptions = [_Adoption(target, "train", split_of, force)]
+        adoptions += [_Adoption(target, split, {}, force) for split in sorted((inner | {also}) - {"train"})]
+        old = {each.split: each.old for each in adoptions if each.old}
+        version = {each.split: manifest for each in adoptions if (manifest := each.run(runner))}
+        if not version:
+            return 0
+        first = next(iter(version.values()))
+        root = version.pop("train", None) or Manifest(first.layout, first.poses_per_shard)
+        lost = [name for name in root.splits if name not in version]
+        if lost and not force:
+            raise DamagedError(
+                f"The split {abbreviate(lost)} is missing, and the manifest lists it.\nNothing was changed. {_FORCE}"
+            )
+        version = {"train": replace(root, splits=tuple(version)), **version}
+        files = [file for each in adoptions for file in each.indexes]
+        target.swap(Head(target.store, {"train": Manifest(), **old} if old else {}), Change(version, "Index", files))
+        return sum(len(manifest.shards) for manifest in version.values())
+
+
+def _foreign_splits(target: FolderTarget, own: Collection[str]) -> dict[str, str]:
     """The split of each tar that a reader would find without a manifest, by its path from the root."""
     try:
-        if (root := folder.root_manifest()) and root.poses_per_shard:
-            return {}
+        root = read_manifest(target.store, "")
     except DamagedError:
         return {}
-    store, inside = (LocalStore(folder.given), "data/") if folder.root != folder.given else (folder.store, "")
-    found = shard_sets.find_splits(store, inside, store.tars(inside))[0]
-    paths = {
-        path: split
-        for split, each in found.items()
-        for path in each
-        if not path.startswith(tuple(f"{inside}{name}/" for name in own))
-    }
-    if len(paths) < sum(map(len, found.values())) and not own:
+    if root and root.poses_per_shard:
+        return {}
+    store = LocalStore(target.given)
+    inside = "" if target.root == target.given else "data/"
+    paths_of, _ = shard_sets.find_splits(store, inside, store.tars(inside))
+    own_folders = tuple(f"{inside}{name}/" for name in own)
+    split_of = {path: split for split, paths in paths_of.items() for path in paths if not path.startswith(own_folders)}
+    if len(split_of) < sum(map(len, paths_of.values())) and not own:
         raise UsageError(f"A tar of {store.label()} is in two splits. Fix the card, so that each is in one.")
-    if outside := [path for path in paths if not path.startswith(inside)]:
-        raise UsageError(f"{abbreviate(outside)} are outside {folder.root}, with the other tars. Move them into it.")
-    return {path[len(inside) :]: split for path, split in paths.items()}
+    outside = [path for path in split_of if not path.startswith(inside)]
+    if outside:
+        raise UsageError(f"{abbreviate(outside)} are outside {target.root}, with the other tars. Move them into it.")
+    return {path.removeprefix(inside): split for path, split in split_of.items()}
 
 
-def _adopt_split(folder: SplitFolder, splits_of: dict[str, str], runner: Runner, force: bool) -> int:
-    store, prefix = folder.store, folder.prefix
-    try:
-        old, damaged = folder.settled(), False
-    except DamagedError:
-        old, damaged = None, True
-    listed = {entry.name: entry for entry in old.shards} if old else {}
-    there = {name for name in listed if os.path.exists(store.label(prefix + name))}
-    tars = sorted({*there, *(splits_of or store.tars(prefix))}, key=natural)
-    records = {name: Record.of_entry(entry) for name, entry in listed.items()}
-    try:
-        rows = shard_sets.read_csv(store, prefix, tars) or ({} if prefix else _csv_above(folder))
-        records = {name: Record.of_row(row) for name, row in rows.items() if not old or name in tars} | records
-    except DecodeError as error:
-        if not (force or old):
-            raise DecodeError(f"{folder.path}: {error} {_FORCE}") from None
-    faults = [
-        f"{store.label(prefix + name)} is missing, and {record.by} lists it."
-        for name, record in records.items()
-        if not os.path.exists(store.label(prefix + name))
-    ]
-    splits = old.splits if old else ()
-    kept = [name for name in splits if store.tars(name + "/") or store.read(f"{name}/{manifests.NAME}")]
-    faults += [f"The split {name} is missing, and the manifest lists it." for name in splits if name not in kept]
-    faults = [] if force else faults
-    known_shards = {name: folder.shard(entry) for name, entry in listed.items()}
-    shards = [ScannedShard(store, prefix, n, None if force else records.get(n), "", known_shards.get(n)) for n in tars]
-    index_one = functools.partial(_index_one, folder.staging, force)
-    found: dict[str, tuple[Entry, str | None, list[int]]] = {}
-    for shard, result in runner.run(index_one, shards, "Indexing"):
+class _Adoption:
+    """The tars of one folder. `split_of` names them, each with its split, where they are other people's."""
+
+    def __init__(self, target: FolderTarget, split: str, split_of: Mapping[str, str], force: bool) -> None:
+        self.split = split
+        self.indexes: list[NewFile] = []
+        self._target = target
+        self._store = target.store
+        self._folder = folder_of(split)
+        self._split_of = split_of
+        self._force = force
+        self._was_damaged = False
+        self.old: Manifest | None = None
         try:
-            entry, layout, ids, remarks = result()
-        except DATA_FAULTS as error:
-            faults.append(str(error))
-            continue
-        known = listed.get(shard.name)
-        split = splits_of.get(shard.name) or (known.split if known else None)
-        entry = replace(entry, split=None if split == "train" else split, unknown=known.unknown if known else {})
-        found[shard.name] = entry, layout, ids
-        for remark in remarks:
-            warn(remark)
-    if faults:
-        raise DamagedError("\n".join([*sorted(faults), f"Nothing was changed. {'' if force else _FORCE}".strip()]))
-    if not (found or old or damaged):
-        return 0
-    entries = [found[name][0] for name in tars]
-    for split in {entry.split for entry in entries}:
-        check_together(
-            {store.label(prefix + each.name): found[each.name][2] for each in entries if each.split == split}
+            self.old = read_manifest(self._store, self._folder)
+        except DamagedError:
+            self._was_damaged = True
+        if self.old:
+            self.old = replace(self.old, split_manifests={})
+        self._listed = {entry.name: entry for entry in self.old.shards} if self.old else {}
+
+    def run(self, runner: Runner) -> Manifest | None:
+        """The folder's new manifest, or None if it needs none."""
+        present = {name for name, entry in self._listed.items() if self._exists(entry.path)}
+        names = sorted({*present, *(self._split_of or self._store.tars(self._folder))}, key=natural)
+        records = self._records(names)
+        faults = [
+            f"{self._store.label(self._folder + name)} is missing, and {record.by} lists it."
+            for name, record in records.items()
+            if not self._force and not self._exists(record.stored_at or name)
+        ]
+        tars = self._index_all(names, records, runner, faults)
+        if faults:
+            remedy = "Nothing was changed." if self._force else f"Nothing was changed. {_FORCE}"
+            raise DamagedError("\n".join([*sorted(faults), remedy]))
+        if not (tars or self.old or self._was_damaged):
+            return None
+        for split in {each.entry.split for each in tars}:
+            own = [each for each in tars if each.entry.split == split]
+            check_together({self._store.label(self._folder + each.entry.name): each.pose_ids for each in own})
+        manifest = self.old or Manifest()
+        if tars:
+            layouts = {each.layout for each in tars}
+            manifest = replace(manifest, layout=layouts.pop() if len(layouts) == 1 else None)
+        if self._was_damaged:
+            place = self._target.split_label(self.split)
+            warn(f"The manifest of {place} was damaged. If it had geometry or metadata, declare those again.")
+        self.indexes = [each.index_file for each in tars]
+        return manifest.only(each.entry for each in tars)
+
+    def _exists(self, name: str) -> bool:
+        return os.path.exists(self._store.label(self._folder + name))
+
+    def _records(self, names: Collection[str]) -> dict[str, TarRecord]:
+        """What the manifest, or else the CSV, says of each tar."""
+        rows = {}
+        try:
+            rows = shard_sets.read_csv(self._store, self._folder, names)
+            above, root_name = os.path.split(self._target.root)
+            if not rows and not self._folder and root_name == "data":
+                rows = shard_sets.read_csv(LocalStore(above), "data/")
+        except DecodeError as error:
+            if not (self._force or self.old):
+                raise DecodeError(f"{self._target.split_label(self.split)}: {error} {_FORCE}") from None
+        records = {name: TarRecord.of_row(row) for name, row in rows.items() if not self.old or name in names}
+        return records | {name: TarRecord.of_entry(entry) for name, entry in self._listed.items()}
+
+    def _index_all(
+        self, names: list[str], records: Mapping[str, TarRecord], runner: Runner, faults: list[str]
+    ) -> list[_IndexedTar]:
+        shards = []
+        for name in names:
+            known = self._listed.get(name)
+            record = records.get(name)
+            if record and self._force:
+                record = TarRecord(record.by, None, None, stored_at=record.stored_at)
+            elif record:
+                record = replace(record, rows=None)  # The checksum decides. A count can be stale.
+            listed = IndexedShard(self._store, self._folder, known) if known else None
+            shards.append(ScannedShard(self._store, self._folder, name, record, "", listed))
+        index_one = functools.partial(_index_one, self._target.uploader(), self._force)
+        tars = {}
+        for shard, result in runner.run(index_one, shards, "Indexing"):
+            try:
+                indexed = result()
+            except SetupError:
+                raise
+            except DATA_FAULTS as error:
+                faults.append(str(error))
+                continue
+            tars[shard.name] = indexed._replace(entry=self._with_known_keys(indexed.entry))
+            for remark in indexed.remarks:
+                warn(remark)
+        return [tars[name] for name in names if name in tars]
+
+    def _with_known_keys(self, entry: Entry) -> Entry:
+        known = self._listed.get(entry.name) or entry
+        split = self._split_of.get(entry.name) or known.split
+        return replace(
+            entry, split=None if split == "train" else split, stored_at=known.stored_at, unknown=known.unknown
         )
-    layouts = {layout for _, layout, _ in found.values()}
-    manifest = replace(old or Manifest(), splits=tuple(kept))
-    if found:
-        manifest = replace(manifest, layout=layouts.pop() if len(layouts) == 1 else None)
-    if damaged:
-        warn(f"The manifest of {folder.path} was damaged. If it had geometry or metadata, declare those again.")
-    folder.commit(manifest.only(entries), entries)
-    return len(entries)
 
 
-def _csv_above(folder: SplitFolder) -> dict[str, dict[str, str]]:
-    above, name = os.path.split(folder.root)
-    return shard_sets.read_csv(LocalStore(above), "data/") if name == "data" else {}
-
-
-def _index_one(staging: str, force: bool, shard: ScannedShard) -> tuple[Entry, str | None, list[int], list[str]]:
+def _index_one(upload: Uploader, force: bool, shard: ScannedShard) -> _IndexedTar:
     remarks: list[str] = []
-    if shard.record:
-        shard.record = replace(shard.record, rows=None)  # The checksum decides. A count can be stale.
-    found = shard.scan(True, remarks.append, trusted=force)
-    shard.check_sha256(found.index.tar)
-    file, data = shard.raw(), found.index.dumps()
-    entry = found.entry(shard.name, file.size, data, tar.is_compressed(file.read(0, tar.BLOCK)))
-    with local.writing(staging):
-        local.write_synced(staged_paths(staging, entry)[1], data)
-    if found.unreadable:
-        remarks.append(f"{shard.label}: {abbreviate(found.unreadable)} cannot be decoded.")
-    return entry, found.layout, [] if found.index.flat else found.index.pose_ids.tolist(), remarks
+    scanned = shard.scan(True, remarks.append, trusted=force)
+    shard.check_sha256(scanned.index.tar)
+    file, data = shard.raw(), scanned.index.dumps()
+    entry = scanned.entry(shard.name, file.size, data, tar.is_compressed(file.read(0, tar.BLOCK)))
+    index = upload(NewFile(ListedFile(shard.folder, entry.index_name, entry.index_sha256, None), len(data), data))
+    if scanned.unreadable:
+        remarks.append(f"{shard.label}: {abbreviate(scanned.unreadable)} cannot be decoded.")
+    pose_ids = [] if scanned.index.flat else scanned.index.pose_ids.tolist()
+    return _IndexedTar(entry, index, scanned.layout, pose_ids, remarks)

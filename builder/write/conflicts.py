@@ -5,17 +5,23 @@ from typing import Any
 
 from ..errors import ConflictError, UsageError, abbreviate
 from ..format.schema import Schema
-from .staging import Job
+from .jobs import Job
 
 
-def among(jobs: Sequence[Job], folder: str) -> dict[int, ConflictError]:
-    """The error of each pose that is in conflict, by id."""
-    found: dict[int, ConflictError] = {}
-    if different := [pose for job in jobs if job.found and job.mode == "add" for pose in job.found.different]:
+def among(jobs: Sequence[Job], label: str) -> dict[int, ConflictError]:
+    """The error of each pose that is in conflict, by id. The jobs are of one split."""
+    different: list[int] = []
+    other_poses: dict[int, str] = {}
+    for job in jobs:
+        if job.comparison:
+            other_poses |= job.comparison.other_poses
+            if job.mode == "add":
+                different += job.comparison.different
+    errors = {}
+    if different:
         names = {pose.id: pose.name for job in jobs for pose in job.poses if pose.name}
-        found = dict.fromkeys(different, other_content(folder, [names.get(pose, pose) for pose in different]))
-    taken = (item for job in jobs if job.found for item in job.found.other_poses.items())
-    return found | {pose: other_pose(pose, name) for pose, name in taken}
+        errors = dict.fromkeys(different, other_content(label, [names.get(pose, pose) for pose in different]))
+    return errors | {pose: other_pose(pose, name) for pose, name in other_poses.items()}
 
 
 def other_pose(pose: int | str, name: str) -> ConflictError:
@@ -25,20 +31,21 @@ def other_pose(pose: int | str, name: str) -> ConflictError:
     )
 
 
-def other_content(folder: str, poses: list[Any]) -> ConflictError:
-    named = any(isinstance(pose, str) for pose in poses)
-    listed = abbreviate(sorted(poses, key=str) if named else sorted(poses))
+def other_content(label: str, poses: list[Any]) -> ConflictError:
+    has_names = any(isinstance(pose, str) for pose in poses)
+    listed = abbreviate(sorted(poses, key=str) if has_names else sorted(poses))
+    remedy = "give them other names" if has_names else "renumber=True (--renumber) gives them free ids"
     return ConflictError(
-        f"{folder} already has pose {listed} with other content. "
+        f"{label} already has pose {listed} with other content. "
         "To add or replace single files, pack with update=True (--update). To replace those poses whole, pass "
-        "replace=True (--replace). If they are other poses, "
-        + ("give them other names." if named else "renumber=True (--renumber) gives them free ids.")
+        f"replace=True (--replace). If they are other poses, {remedy}."
     )
 
 
 def losses(jobs: Sequence[Job]) -> str | None:
     """What replacing would drop, if anything."""
-    if not (dropped := sorted({name for job in jobs if job.found for name in job.found.dropped})):
+    dropped = sorted({name for job in jobs if job.comparison for name in job.comparison.dropped})
+    if not dropped:
         return None
     return (
         f"Replacing poses drops their {abbreviate(dropped, 20)}, which the new files lack. "
@@ -46,16 +53,19 @@ def losses(jobs: Sequence[Job]) -> str | None:
     )
 
 
-def refuse_half_poses(jobs: Sequence[Job], schema: Schema, folder: str) -> None:
+def refuse_half_poses(jobs: Sequence[Job], schema: Schema, label: str) -> None:
     """An update for a pose that is not there must not make a pose of, say, normals alone."""
-    most = max((column["rows"] for column in schema.values()), default=0)
-    usual = {name for name, column in schema.items() if not column["shared"] and column["rows"] == most}
+    most_rows = max((column["rows"] for column in schema.values()), default=0)
+    usual = {name for name, column in schema.items() if not column["shared"] and column["rows"] == most_rows}
     for job in jobs:
-        for pose in job.poses if job.found is None or job.found.new else ():
-            if job.base is None or job.base.pose_number(pose.id) is None:
-                lacking = usual - pose.match.cells.keys() if any("/" in name for name in pose.names) else {"views"}
-                if lacking:
-                    raise UsageError(
-                        f"{folder} has no pose {pose.name or pose.id} to update, and as a new pose it would have no "
-                        f"{abbreviate(sorted(lacking))}. Leave it out, or add it without update."
-                    )
+        new_ids = set(job.comparison.new) if job.comparison else None
+        for pose in job.poses:
+            if new_ids is not None and pose.id not in new_ids:
+                continue
+            has_views = any("/" in name for name in pose.names)
+            lacking = usual - pose.match.cells.keys() if has_views else {"views"}
+            if lacking:
+                raise UsageError(
+                    f"{label} has no pose {pose.name or pose.id} to update, and as a new pose it would have no "
+                    f"{abbreviate(sorted(lacking))}. Leave it out, or add it without update."
+                )

@@ -1,27 +1,28 @@
 """`pack`: from a folder of renders, from other shards or from a reader, to a shard set."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, Literal
 
 from ..errors import MissingError, UsageError, abbreviate, counted, warn
 from ..format import tar
-from ..format.manifest import Manifest
+from ..format.manifest import folder_of
 from ..naming import discover_poses, gaps, layouts, templates
 from ..naming.discover_poses import Candidate, Findings
 from ..read import queries
 from ..read.reader import ShardReader, epoch_of, tables_of
 from ..rows.row_table import RowTable
 from ..rows.skipping import Skipper
-from ..shards import shard_set as shard_sets
+from ..shards.manifests import find_root
 from ..storage.local import PathLike
 from ..storage.local_store import LocalStore
 from ..storage.source import is_hub_id
+from ..targets.folder import FolderTarget
+from ..targets.target import Target
 from . import pose_ids, repacking
 from .poses import NO_ID, LooseFiles, Pose, stored_poses
 from .reports import PackReport
-from .split_folder import SplitFolder
 from .transaction import Transaction
 
 Layout = Literal["tree", "webdataset"]
@@ -47,48 +48,101 @@ def pack(
     revision: str | None = None,
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
+    table: bool | None = None,
 ) -> PackReport:
-    """Add the poses of `src` to the shards in `dest`. A pose that is there already must be the same.
+    """Add the poses of `src` to the set at `dest`, which is made if need be. A pose that is there must be the same.
 
-    `src` holds folders pose_N/{modality}/{file} or files that `pattern` describes, or is a shard set or a reader. Of
-    shards, `where` keeps the rows with these values. `poses_per_shard` and `layout` default to what `dest` has, and
-    else to 500 and "tree". Shards are written by `workers` processes, or on `executor`.
+    Args:
+        src: A folder of pose_N/{modality}/{file}, or of files that `pattern` describes. Or a shard set, or a reader.
+        dest: A local path, hf://datasets/user/repo[@branch] or s3://bucket/prefix.
+        poses_per_shard: By default, what `dest` has, or else 500.
+        layout: By default, what `dest` has, or else "tree".
+        modalities: Pack only these.
+        pattern: For each modality, a template of its paths, such as "{pose}/{view}.png".
+        split: The split to write. From a shard set, the default copies all splits.
+        replace: Replace whole poses that are there with other content.
+        workers: The number of processes. By default, one for each core.
+        executor: Writes the shards in the place of those processes, as on a Dask cluster.
+        update: Add or replace single files of poses that are there, and keep the rest.
+        renumber: Give free ids to poses whose ids are taken.
+        where: Of shards, keep only the rows with these values.
+        dry_run: Fill the report, and write nothing.
+        progress: Whether to show a progress bar. By default, only on a terminal.
+        revision: The version of `src` to read.
+        token: The token for the Hub, for `src` and `dest`.
+        storage_options: The options of fsspec, for `src` and `dest`.
+        table: Whether to make the table of small fields. By default, a new remote set gets one. A table that exists
+            is kept current in any case.
 
-    For ids that are taken, `update` adds or replaces single files, `replace` replaces whole poses, and `renumber` gives
-    the new poses free ids. `revision`, `token` and `storage_options` are for a remote `src`.
+    Returns:
+        The counts, and the shards that were written.
+
+    Raises:
+        ConflictError: A pose is there with other content. Nothing is written then.
+        NamingError: The file names make no poses, or could make them in several ways.
+        MissingError: `src` does not exist, or holds no poses.
+        WriteError: The disk failed. What was there still reads.
+        TransferError: The server failed, or refused the write.
     """
-    folder, report = SplitFolder(dest, split), PackReport()
+    change = Transaction(
+        dest,
+        split,
+        poses_per_shard,
+        layout,
+        replace,
+        update=update,
+        renumber=renumber,
+        table=table,
+        workers=workers,
+        executor=executor,
+        progress=progress,
+        dry_run=dry_run,
+        token=token,
+        storage_options=storage_options,
+    )
+    access = {"revision": revision, "token": token, "storage_options": storage_options}
+    return pack_with(change, src, modalities, pattern, where, access)
+
+
+def pack_with(
+    change: Transaction,
+    src: PathLike | ShardReader,
+    modalities: Collection[str] | None,
+    pattern: Mapping[str, str] | None,
+    where: Mapping[str, Any] | None,
+    access: dict[str, Any],
+) -> PackReport:
+    """`access` has the keywords with which to open a source of shards."""
     modalities = [modalities] if isinstance(modalities, str) else modalities
-
-    def transaction(name: str, like: Manifest | None = None) -> Transaction:
-        return Transaction(
-            dest, name, poses_per_shard, layout, replace, update=update, renumber=renumber, like=like, workers=workers,
-            executor=executor, progress=progress, dry_run=dry_run, report=report,
-        )  # fmt: skip
-
-    change = transaction(split)  # It refuses bad options before the source is searched.
     if isinstance(src, ShardReader) or (pattern is None and _is_shard_set(src)):
-        access = {"revision": revision, "token": token, "storage_options": storage_options}
-        for name, table in _source_tables(src, folder, modalities, pattern, where, access).items():
-            with transaction(name, table.sets[0].manifest) as change:
-                repacking.put_table(change, table, modalities, epoch_of(src))
-                change.commit()
-        return report
-    if where or revision:
+        tables = _source_tables(src, change, modalities, pattern, where, access)
+        with change:
+            repacking.put_tables(change, tables, modalities, epoch_of(src))
+            change.commit()
+    elif where or access.get("revision"):
         raise UsageError(f"where and revision need shards as the source, and {src} holds loose files. Pack them first.")
-    findings = _find(src, folder, modalities, pattern, update)
+    else:
+        _pack_loose_files(change, src, modalities, pattern)
+    return change.report
+
+
+def _pack_loose_files(
+    change: Transaction, src: PathLike, modalities: Collection[str] | None, pattern: Mapping[str, str] | None
+) -> None:
+    report, updating = change.report, change.mode == "update"
+    findings = _find(src, change.target, modalities, pattern, updating)
     report.junk, report.excluded, report.left_out = findings.junk, findings.excluded, findings.left_out
     poses = loose_poses(findings.poses, [pose_ids.pose_number(pose.title) for pose in findings.poses])
-    seen = gaps.Survey() if update else survey(findings.poses, folder, layout)
-    if not dry_run:
-        _warn(src, findings, seen)
+    surveyed = gaps.Survey() if updating else survey(findings.poses, change)
+    if not change.dry_run:
+        _warn(src, findings, surveyed)
     with change:
-        change.put(poses)
-        change.commit(find_prefix=not update)
-    if dry_run:
-        matches = [] if update else [gaps.matches_text(findings.poses[0], change.first_id)]
-        report.preview[:0] = [*matches, _notes(src, findings, seen)]
-    return report
+        numbers = change.put(poses)
+        change.commit(find_prefix=not updating)
+    if change.dry_run:
+        _, first_id = change.assigned_ids[numbers[0]]
+        matches = [] if updating else [gaps.matches_text(findings.poses[0], first_id)]
+        report.preview[:0] = [*matches, _notes(src, findings, surveyed)]
 
 
 def loose_poses(candidates: Sequence[Candidate], ids: Sequence[int | None]) -> list[Pose]:
@@ -104,11 +158,13 @@ def loose_poses(candidates: Sequence[Candidate], ids: Sequence[int | None]) -> l
     return poses
 
 
-def survey(candidates: Sequence[Candidate], folder: SplitFolder, layout: str | None) -> gaps.Survey:
+def survey(candidates: Sequence[Candidate], change: Transaction) -> gaps.Survey:
     """Refuses bad names before the destination is even made."""
-    manifest = folder.manifest() or Manifest()
-    stored = (pose.match for entry in manifest.shards for pose in stored_poses(folder.shard(entry)).values())
-    return gaps.survey(candidates, layout or manifest.layout or "tree", manifest.schema, stored)
+    head = change.target.head()
+    manifest = head.manifest(change.split)
+    shards = (head.shard(change.split, entry) for entry in manifest.shards)
+    stored = (pose.match for shard in shards for pose in stored_poses(shard).values())
+    return gaps.survey(candidates, change.asked_layout or manifest.layout or "tree", manifest.schema, stored)
 
 
 def _is_shard_set(src: PathLike) -> bool:
@@ -116,7 +172,7 @@ def _is_shard_set(src: PathLike) -> bool:
     if not os.path.isdir(path):
         return os.path.isfile(path) or "://" in path or (is_hub_id(src) and not os.path.isdir(os.path.dirname(path)))
     store = LocalStore(path)
-    inside, manifest, tars = shard_sets.find_root(store)
+    inside, manifest, tars = find_root(store)
     if any(map(layouts.POSE_FOLDER.fullmatch, os.listdir(path))) or not (manifest or tars):
         return False
     if manifest and not inside:
@@ -136,7 +192,7 @@ def _holds_renders(folder: os.DirEntry[str]) -> bool:
 
 def _source_tables(
     src: PathLike | ShardReader,
-    dest: SplitFolder,
+    change: Transaction,
     modalities: Collection[str] | None,
     pattern: Mapping[str, str] | None,
     where: Mapping[str, Any] | None,
@@ -145,17 +201,19 @@ def _source_tables(
     """The rows to copy, by the split that they go to."""
     if isinstance(src, ShardReader) and (pattern or src.transform):
         raise UsageError("pack copies a reader's stored files, so it takes no pattern and no transform.")
-    tables = tables_of(src, dest.split) if isinstance(src, ShardReader) else tables_of(src, **access)
+    split = change.split
+    tables = tables_of(src, split) if isinstance(src, ShardReader) else tables_of(src, **access)
     label = next(iter(tables.values())).label
-    if dest.split != "train":
-        if (chosen := dest.split if dest.split in tables else "train") not in tables:
-            raise UsageError(f"{label} has no split {dest.split!r} and no 'train'. It has {abbreviate(list(tables))}.")
-        if others := [name for name in tables if name != chosen]:
+    if split != "train":
+        chosen = split if split in tables else "train"
+        if chosen not in tables:
+            raise UsageError(f"{label} has no split {split!r} and no 'train'. It has {abbreviate(list(tables))}.")
+        others = [name for name in tables if name != chosen]
+        if others:
             warn(f"Only the split {chosen} of {label} is packed, not {abbreviate(others)}. Without split=, all are.")
-        tables = {dest.split: tables[chosen]}
-    for shard in (shard for table in tables.values() for each in table.sets for shard in each.opened.shards[:1]):
-        if shard.store.local and os.path.realpath(shard.store.label(shard.folder)) == os.path.realpath(dest.path):
-            raise UsageError(f"{label} cannot be packed into itself. Give a new folder.")
+        tables = {split: tables[chosen]}
+    if _reads_destination(tables.values(), change):
+        raise UsageError(f"{label} cannot be packed into itself. Give a new folder.")
     if absent := [name for name in modalities or () if not any(name in table.columns for table in tables.values())]:
         raise UsageError(f"No pose in {label} has the modality {abbreviate(absent)}.")
     tables = {
@@ -167,9 +225,21 @@ def _source_tables(
     return {name: table for name, table in tables.items() if len(table)}
 
 
+def _reads_destination(tables: Iterable[RowTable], change: Transaction) -> bool:
+    """Whether the source is the latest version of the split that is written. An earlier version may be packed back."""
+    if not isinstance(change.target, FolderTarget):
+        return False
+    destination = os.path.realpath(change.target.store.label(folder_of(change.split)))
+    for stored in (stored for table in tables for stored in table.sets if stored.source.revision is None):
+        for shard in stored.opened.shards[:1]:
+            if shard.store.local and os.path.realpath(shard.store.label(shard.folder)) == destination:
+                return True
+    return False
+
+
 def _find(
     src: PathLike,
-    dest: SplitFolder,
+    dest: Target,
     modalities: Collection[str] | None,
     pattern: Mapping[str, str] | None,
     update: bool,
@@ -177,9 +247,10 @@ def _find(
     source = os.path.abspath(os.path.expanduser(src))
     if not os.path.isdir(source):
         raise MissingError(f"{src} is no folder. {discover_poses.EXPECTED}")
-    if os.path.isdir(dest.root) and os.path.samefile(source, dest.root):
+    dest_folder = dest.root if isinstance(dest, FolderTarget) else ""
+    if os.path.isdir(dest_folder) and os.path.samefile(source, dest_folder):
         raise UsageError(f"The shards need a folder of their own, and {src} holds the renders.")
-    findings = Findings(skipped_folder=dest.root, updating=update)
+    findings = Findings(skipped_folder=dest_folder, updating=update)
     if pattern is None:
         discover_poses.find_in_folders(source, modalities, findings)
     else:
@@ -193,23 +264,23 @@ def _find(
     return findings
 
 
-def _warn(src: PathLike, findings: Findings, seen: gaps.Survey) -> None:
+def _warn(src: PathLike, findings: Findings, surveyed: gaps.Survey) -> None:
     if findings.left_out:
         files = counted(len(findings.left_out), "file")
         warn(f"Left out {files} of {src} that no pose has: {abbreviate(findings.left_out)}.")
-    if seen.doubt:
-        warn(seen.doubt)
-    if seen.gaps:
-        warn(f"{'; '.join(seen.gaps_text())}. Those rows have None there. `pose-shards pack --dry-run` shows more.")
+    if surveyed.doubt:
+        warn(surveyed.doubt)
+    if surveyed.gaps:
+        warn(f"{'; '.join(surveyed.gaps_text())}. Those rows have None there. `pose-shards pack --dry-run` shows more.")
 
 
-def _notes(src: PathLike, findings: Findings, seen: gaps.Survey) -> str:
-    lone = [os.path.relpath(path, src) for path in seen.orphans]
+def _notes(src: PathLike, findings: Findings, surveyed: gaps.Survey) -> str:
+    lone = [os.path.relpath(path, src) for path in surveyed.orphans]
     notes = [
         f"Orphans, which fit no pose or template and are left out: {abbreviate(findings.left_out, 20) or 'none'}",
         f"Orphans, which are the only file of their view: {abbreviate(lone, 20) or 'none'}",
-        f"Gaps: {'; '.join(seen.gaps_text()) or 'none'}",
+        f"Gaps: {'; '.join(surveyed.gaps_text()) or 'none'}",
         f"Skipped: {findings.junk} junk files, {findings.excluded} files of other modalities",
-        *([f"Warning: {seen.doubt}"] if seen.doubt else []),
+        *([f"Warning: {surveyed.doubt}"] if surveyed.doubt else []),
     ]
     return "\n".join(notes)

@@ -3,18 +3,17 @@
 import posixpath
 import re
 from collections.abc import Collection
-from functools import partial
 
 from ..errors import NamingError, UsageError, abbreviate
 from ..naming import layouts, matching
 from ..naming.layouts import Place
-from .poses import NAME, Content, ListedFiles, Pose, StoredFiles
+from .poses import NAME, Content, FileOf, ListedFiles, Pose, StoredFiles
 
 
 def _files_of(pose: Pose) -> dict[Place, tuple[str, Content]]:
     match = pose.match
     return {
-        place: (match.names[at] if match.is_tree else layouts.tree_name(place), partial(pose.files.read, at))
+        place: (match.names[at] if match.is_tree else layouts.tree_name(place), FileOf(pose.files, at))
         for place, at in match.places().items()
     }
 
@@ -30,7 +29,7 @@ def with_name_file(pose: Pose) -> Pose:
     if pose.name is None or NAME.column in (match := pose.match).cells:
         return pose
     file = "name.txt" if match.is_tree else f"{match.names[0].partition('.')[0]}.shared.name.txt"
-    contents = ListedFiles([*(partial(pose.files.read, at) for at in range(len(pose.names))), pose.name.encode()])
+    contents = ListedFiles([*(FileOf(pose.files, at) for at in range(len(pose.names))), pose.name.encode()])
     return Pose(pose.id, (*pose.names, file), contents, pose.name, pose.places and (*pose.places, NAME))
 
 
@@ -78,7 +77,7 @@ def updated(stored: Pose, pose: Pose) -> Pose:
             other = files[new[column, view]][0]
             raise NamingError(f"In pose {pose.id}, {name} and {other} are the same file. Remove one.")
         new[column, view] = place = Place(column, view, layouts.extension(name))
-        files[place] = name, partial(pose.files.read, at)
+        files[place] = name, FileOf(pose.files, at)
     for view in {view for _, view in new if view is not None} - set(match.views):
         if lacking := sorted(column for column in per_view if (column, view) not in new):
             raise NamingError(

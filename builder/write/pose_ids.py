@@ -1,16 +1,29 @@
 """Ids for the poses of a transaction: their own numbers, or else free ids that stay with their names."""
 
 import collections
-import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from ..errors import NamingError
+from ..format.index import Index
+from ..format.manifest import Entry
 from ..naming import layouts
 from ..naming.discover_poses import constant_prefix, has_digits, number_after
-from ..shards.indexed_shard import IndexedShard
-from .poses import NO_ID, Pose, content_of, stored_names, stored_poses
-from .split_folder import SplitFolder
+from ..read import fetching
+from ..shards import contents
+from ..shards.contents import FileMark
+from ..targets.target import Head
+from . import id_ranges
+from .poses import NO_ID, Pose, content_of, stored_poses
+
+_INDEXES_AT_ONCE = 64
+_ShardKey = tuple[str, str, str]  # The split, the name and the sha256 of a shard.
+
+
+class _Holding(NamedTuple):
+    ids: Sequence[int]
+    names: Mapping[int, FileMark]  # Names are known by their checksums, so that no tar is read for them.
 
 
 def pose_number(title: str) -> int | None:
@@ -18,43 +31,71 @@ def pose_number(title: str) -> int | None:
     return int(title[5:]) if layouts.POSE_FOLDER.fullmatch(title) else None
 
 
+def name_mark(name: str) -> FileMark:
+    return contents.mark_of(name.encode(errors="surrogatepass"))
+
+
 class PoseIds:
     """The ids and names in use. All splits count, so that a name has one id in the whole set."""
 
-    def __init__(self, folder: SplitFolder) -> None:
-        self._folder = folder
+    def __init__(self) -> None:
         self.prefix: str | None = None  # Folders with this prefix and a number keep that number as their id.
-        self._shards: dict[tuple[str, str], tuple[list[int], dict[int, str]]] = {}
+        self._known: dict[_ShardKey, _Holding] = {}
+        self._counted: set[_ShardKey] = set()
+        self._reserved: list[_Holding] = []
         self._taken: collections.Counter[int] = collections.Counter()
-        self._named: dict[str, collections.Counter[int]] = {}
-        self._own: list[IndexedShard] = []
+        self._named: dict[FileMark, collections.Counter[int]] = {}
+        self._removed: id_ranges.Ranges = ()
         self._lowest_free = 0
+        self.are_in_use = False  # Whether this writer has handed out ids.
 
-    def refresh(self) -> None:
-        """Read the shards that have changed since the last call. It needs the lock."""
-        manifests = self._folder.manifests()
+    def learn(self, split: str, entry: Entry, index: Index) -> None:
+        """Note what a shard holds, so that its index need not be fetched."""
+        ids = [] if index.flat else index.pose_ids.tolist()
+        self._known[split, entry.name, entry.sha256] = _Holding(ids, contents.name_marks(index))
+
+    def refresh(self, head: Head, waiting: Iterable[tuple[str, Entry]] = ()) -> None:
+        """Count the shards of `head`, and those that are `waiting` to land. Only new indexes are read."""
         shards = {
-            (prefix + entry.name, entry.sha256): IndexedShard(self._folder.store, prefix, entry)
-            for prefix, manifest in manifests.items()
-            for entry in manifest.shards
+            (split, name, shard.entry.sha256): shard
+            for split in head.manifests
+            for name, shard in head.shards(split).items()
         }
-        self.prefix = next((each.pose_prefix for each in manifests.values() if each.pose_prefix is not None), None)
-        self._own = [shard for shard in shards.values() if shard.folder == self._folder.prefix]
-        for key in self._shards.keys() - shards.keys():
-            self._count(*self._shards.pop(key), -1)
-        for key in shards.keys() - self._shards.keys():
-            self._shards[key] = shards[key].index.pose_ids.tolist(), stored_names(shards[key])
-            self._count(*self._shards[key], 1)
+        unknown = [key for key in shards if key not in self._known]
+        for start in range(0, len(unknown), _INDEXES_AT_ONCE):
+            batch = {key: shards.pop(key) for key in unknown[start : start + _INDEXES_AT_ONCE]}
+            fetching.load_indexes(batch.values())
+            for (split, _, _), shard in batch.items():
+                self.learn(split, shard.entry, shard.index)
+        wanted = {*shards, *unknown, *((split, entry.name, entry.sha256) for split, entry in waiting)}
+        for holding in (*self._reserved, *(self._known[key] for key in self._counted - wanted)):
+            self._count(holding, -1)
+            self._lowest_free = min([self._lowest_free, *holding.ids])
+        for key in wanted - self._counted:
+            self._count(self._known[key], 1)
+        self._counted, self._reserved = wanted, []
+        self._removed = id_ranges.union(*(manifest.removed_ids for manifest in head.manifests.values()))
+        self.prefix = stored_prefix(head)
 
-    def _count(self, ids: list[int], names: dict[int, str], sign: int) -> None:
-        self._taken.update(dict.fromkeys(ids, sign))
-        for pose_id, name in names.items():
+    def _count(self, holding: _Holding, sign: int) -> None:
+        self._taken.update(dict.fromkeys(holding.ids, sign))
+        for pose_id, name in holding.names.items():
             self._named.setdefault(name, collections.Counter())[pose_id] += sign
 
     def id_of(self, name: str) -> int | None:
+        return self._id_of_mark(name_mark(name))
+
+    def _id_of_mark(self, mark: FileMark) -> int | None:
         """A text that several poses have is somebody's data, and no name."""
-        ids = list(+self._named[name]) if name in self._named else []
+        ids = list(+self._named[mark]) if mark in self._named else []
         return ids[0] if len(ids) == 1 else None
+
+    def still_fits(self, pose: Pose) -> bool:
+        """Whether no other writer has given this pose's name another id, or its id to another pose."""
+        if pose.name is None:
+            return True
+        known_id = self.id_of(pose.name)
+        return known_id == pose.id or (known_id is None and not self._taken[pose.id])
 
     def by_title(self, pose: Pose) -> Pose:
         """A pose that is known by its title alone, with the id that follows from it, if any does."""
@@ -66,61 +107,104 @@ class PoseIds:
         if (pose_id := number_after(self.prefix, title)) is not None:
             return pose._replace(id=pose_id, name=title if has_digits(self.prefix or "") else None)
         # A merge names the poses of another prefix by the value of their numbers.
-        if (plain := re.sub(r"(?<!\d)0+(?=\d+$)", "", title)) != title and (pose_id := self.id_of(plain)) is not None:
-            return pose._replace(id=pose_id, name=plain)
+        without_zeros = re.sub(r"(?<!\d)0+(?=\d+$)", "", title)
+        if (pose_id := self.id_of(without_zeros)) is not None:
+            return pose._replace(id=pose_id, name=without_zeros)
         return pose
 
-    def assign(self, poses: Sequence[Pose], renumber: bool, find_prefix: bool) -> list[Pose]:
-        """The same poses, each with its id. A named pose keeps the id that it came with, if that is free."""
-        titles = [pose.name or "" for pose in poses if pose.id == NO_ID]
-        if find_prefix and self.prefix is None and all(self.id_of(name) is None for name in self._named):
-            self.prefix = constant_prefix(titles)
-        found = [self.by_title(pose) if pose.id == NO_ID else pose for pose in poses]
-        settled = {
-            at: pose_id for at, pose in enumerate(found) if pose.name and (pose_id := self.id_of(pose.name)) is not None
-        }
-        unnamed = [at for at, pose in enumerate(found) if pose.name is None]
-        settled |= self._keeping_content(found, unnamed) if renumber else {at: found[at].id for at in unnamed}
-        claimed = set(settled.values())
-        for at, pose in enumerate(found):
-            if at not in settled and pose.id != NO_ID and pose.id not in claimed and not self._taken[pose.id]:
-                settled[at] = pose.id
+    def assign(self, poses: Sequence[Pose], head: Head, split: str, renumber: bool, find_prefix: bool) -> list[Pose]:
+        """The same poses, each with its id. Those ids count as taken until the next `refresh`."""
+        self.are_in_use = True
+        if find_prefix and self.prefix is None and all(self._id_of_mark(mark) is None for mark in self._named):
+            self.prefix = constant_prefix([pose.name or "" for pose in poses if pose.id == NO_ID])
+        titled = [self.by_title(pose) if pose.id == NO_ID else pose for pose in poses]
+        ids = self._known_ids(titled, head, split, renumber)
+        claimed = set(ids.values())
+        for position, pose in enumerate(titled):
+            # A pose keeps the id that it came with, if that is free. That of a removed pose is free only for a title
+            # which spells it out, since it must not come to mean another pose.
+            is_free = not self._taken[pose.id] and (poses[position].id == NO_ID or not self._was_removed(pose.id))
+            if position not in ids and pose.id != NO_ID and pose.id not in claimed and is_free:
+                ids[position] = pose.id
                 claimed.add(pose.id)
-        free, first = self._free(claimed), dict[str, int]()
-        for at, pose in enumerate(found):
-            if at not in settled:
-                settled[at] = first[pose.name] if pose.name in first else next(free)
+        free_ids = self._free_ids(claimed)
+        by_name: dict[str, int] = {}
+        numbered = []
+        for position, pose in enumerate(titled):
+            if pose.name in by_name:
+                pose_id = by_name[pose.name]
+            else:
+                pose_id = ids[position] if position in ids else next(free_ids)
             if pose.name:
-                settled[at] = first.setdefault(pose.name, settled[at])
-        numbered = [pose._replace(id=settled[at]) for at, pose in enumerate(found)]
+                by_name[pose.name] = pose_id
+            numbered.append(pose._replace(id=pose_id))
         check_distinct(numbered, [pose.name for pose in poses])
+        names = {pose_id: name_mark(name) for name, pose_id in by_name.items()}
+        self._reserved.append(_Holding([pose.id for pose in numbered], names))
+        self._count(self._reserved[-1], 1)
         return numbered
 
-    def _free(self, claimed: set[int]) -> Iterator[int]:
-        while self._taken[self._lowest_free]:
-            self._lowest_free += 1
-        return (n for n in itertools.count(self._lowest_free) if not self._taken[n] and n not in claimed)
+    def _known_ids(self, poses: Sequence[Pose], head: Head, split: str, renumber: bool) -> dict[int, int]:
+        """By position: the ids that follow from a stored name, from a pose's own number, or from its content."""
+        ids = {}
+        unnamed = []
+        for position, pose in enumerate(poses):
+            if pose.name is None:
+                unnamed.append(position)
+            elif (pose_id := self.id_of(pose.name)) is not None:
+                ids[position] = pose_id
+        if renumber:
+            return ids | self._ids_by_content(poses, unnamed, head, split)
+        return ids | {position: poses[position].id for position in unnamed}
 
-    def _keeping_content(self, poses: Sequence[Pose], positions: list[int]) -> dict[int, int]:
+    def _was_removed(self, pose_id: int) -> bool:
+        return id_ranges.first_outside(self._removed, pose_id) != pose_id
+
+    def _next_free(self, pose_id: int) -> int:
+        while self._taken[pose_id] or self._was_removed(pose_id):
+            pose_id = id_ranges.first_outside(self._removed, pose_id + 1)
+        return pose_id
+
+    @property
+    def lowest_free(self) -> int:
+        self._lowest_free = self._next_free(self._lowest_free)
+        return self._lowest_free
+
+    def _free_ids(self, claimed: set[int]) -> Iterator[int]:
+        pose_id = self.lowest_free
+        while True:
+            if pose_id not in claimed:
+                yield pose_id
+            pose_id = self._next_free(pose_id + 1)
+
+    def _ids_by_content(self, poses: Sequence[Pose], positions: list[int], head: Head, split: str) -> dict[int, int]:
         """For a merge: the ids of the poses that the split has already, under whichever id."""
-        stored: dict[object, list[int]] = {}
-        for shard in self._own:
-            for pose in stored_poses(shard).values():
-                stored.setdefault(hash(content_of(pose)), []).append(pose.id)
-        contents = {at: hash(content_of(poses[at])) for at in positions}
-        found = {}
-        for own_id_only in (True, False):
-            for at in (at for at in positions if at not in found):
-                equal = stored.get(contents[at], [])
-                if poses[at].id in equal or (equal and not own_id_only and (self._taken[poses[at].id] > 0)):
-                    found[at] = equal.pop(equal.index(poses[at].id) if poses[at].id in equal else 0)
-        return found
+        stored_ids: dict[int, list[int]] = {}
+        for entry in head.manifest(split).shards:
+            for pose in stored_poses(head.shard(split, entry)).values():
+                stored_ids.setdefault(hash(content_of(pose)), []).append(pose.id)
+        equal_ids = {position: stored_ids.get(hash(content_of(poses[position])), []) for position in positions}
+        ids = {}
+        for position, equal in equal_ids.items():
+            if poses[position].id in equal:
+                ids[position] = poses[position].id
+                equal.remove(poses[position].id)
+        for position, equal in equal_ids.items():
+            own_id = poses[position].id
+            if position not in ids and equal and (self._taken[own_id] or self._was_removed(own_id)):
+                ids[position] = equal.pop(0)
+        return ids
+
+
+def stored_prefix(head: Head) -> str | None:
+    return next((each.pose_prefix for each in head.manifests.values() if each.pose_prefix is not None), None)
 
 
 def check_distinct(poses: Sequence[Pose], titles: Sequence[str | None]) -> None:
     seen: dict[int, int] = {}
     for at, pose in enumerate(poses):
-        if (other := seen.setdefault(pose.id, at)) != at:
+        other = seen.setdefault(pose.id, at)
+        if other != at:
             both = f"{titles[other]} and {titles[at]}" if titles[other] and titles[at] else "Two poses of the source"
             raise NamingError(
                 f"{both} are both pose {pose.id}, so nothing was written. Give one another number, "

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from ..errors import UsageError
@@ -10,7 +11,7 @@ from ..naming.discover_poses import Candidate
 from ..naming.layouts import Match, Place
 from ..read import fetching
 from ..rows.locations import Fetch
-from ..shards import indexing
+from ..shards import contents, indexing
 from ..shards.shard import Shard
 from ..storage.local import read_file
 
@@ -47,7 +48,9 @@ class ListedFiles(NamedTuple):
 
     def read(self, number: int) -> bytes:
         content = self.contents[number]
-        return content if isinstance(content, bytes) else read_file(content) if isinstance(content, str) else content()
+        if isinstance(content, bytes):
+            return content
+        return read_file(content) if isinstance(content, str) else content()
 
 
 class LooseFiles(NamedTuple):
@@ -55,6 +58,17 @@ class LooseFiles(NamedTuple):
 
     def read(self, number: int) -> bytes:
         return read_file(self.candidate.path(number))
+
+
+@dataclass(frozen=True)
+class FileOf:
+    """One file of another pose, as a `Content`."""
+
+    files: Files
+    number: int
+
+    def __call__(self) -> bytes:
+        return self.files.read(self.number)
 
 
 class StoredFiles(NamedTuple):
@@ -79,29 +93,29 @@ def stored_poses(shard: Shard, ids: Iterable[int] | None = None) -> dict[int, Po
     """All poses of a shard, or those of these ids that it has. Their names are not read."""
     if shard.index.flat:
         raise UsageError(f"{shard.label} holds flat samples, not poses. Unpack it, and pack the files with a pattern.")
-    numbers = range(shard.count(True)) if ids is None else [n for n in map(shard.pose_number, ids) if n is not None]
-    shards, places = (shard,), dict[Match, tuple[Place, ...] | None]()
+    numbers: Iterable[int] = range(shard.count(True))
+    if ids is not None:
+        numbers = [number for number in map(shard.pose_number, ids) if number is not None]
+    shards = (shard,)
+    places: dict[Match, tuple[Place, ...] | None] = {}
     poses = {}
     for pose_id, match, members in indexing.poses_of(shard.index, numbers):
         if match not in places:
-            places[match] = tuple(sorted(found := match.places(), key=found.__getitem__)) if match.is_tree else None
+            places[match] = _places_in_file_order(match) if match.is_tree else None
         poses[pose_id] = Pose(pose_id, match.names, StoredFiles(shards, members), None, places[match])
     return poses
 
 
+def _places_in_file_order(match: Match) -> tuple[Place, ...]:
+    numbers = match.places()
+    return tuple(sorted(numbers, key=numbers.__getitem__))
+
+
 def stored_names(shard: Shard) -> dict[int, str]:
-    """The names that identify poses of a shard. A name.txt that the user packed is data."""
-    if NAME.column not in shard.schema or shard.index.flat:
+    """The names that identify poses of a shard, read from its tar."""
+    if NAME.column not in shard.schema:
         return {}
-    index = shard.index
-    column, names = index.column(NAME.column), index.names()
-    ids = {
-        member: index.pose_of[line]
-        for line in index.pose_starts[:-1]
-        if (member := column[line]) >= 0
-        and index.pose_of[line] not in index.unnamed
-        and names[member].endswith(("/name.txt", ".shared.name.txt"))
-    }
+    ids = {member: pose_id for pose_id, member in contents.name_members(shard.index).items()}
     return {
         ids[member]: fetch(shard, member).decode(errors="replace") for member, fetch in fetching.members(shard, ids)
     }
@@ -110,7 +124,8 @@ def stored_names(shard: Shard) -> dict[int, str]:
 def prefetched(poses: Iterable[Pose]) -> Iterator[Pose]:
     """The same poses, with the files of remote ones fetched ahead in long runs."""
     runs = itertools.groupby(poses, _is_remote)
-    return itertools.chain.from_iterable(_fetched_ahead(run) if remote else run for remote, run in runs)
+    for is_remote, run in runs:
+        yield from _fetched_ahead(run) if is_remote else run
 
 
 def _is_remote(pose: Pose) -> bool:
@@ -125,12 +140,19 @@ def _fetched_ahead(poses: Iterable[Any]) -> Iterator[Pose]:
         yield pose._replace(files=pose.files._replace(fetch=fetch))
 
 
-def content_of(pose: Pose) -> frozenset[tuple[Place, int]]:
-    """Equal for poses with the same files. That of a stored pose comes from its index."""
+def file_mark(files: Files, number: int) -> contents.FileMark:
+    """The size and the checksum of a file. Those of a stored file come from its index, without its tar."""
+    if isinstance(files, StoredFiles):
+        shard, member = files.member(number)
+        if shard.index.checked:
+            return shard.index.sizes[member], shard.index.checksums[member]
+    if isinstance(files, ListedFiles):
+        content = files.contents[number]
+        if isinstance(content, FileOf):
+            return file_mark(content.files, content.number)
+    return contents.mark_of(files.read(number))
 
-    def checksum(number: int) -> int:
-        if isinstance(pose.files, StoredFiles) and (found := pose.files.member(number))[0].index.checked:
-            return found[0].index.checksums[found[1]]
-        return indexing.checksum(pose.files.read(number))
 
-    return frozenset((place, checksum(number)) for place, number in pose.match.places().items())
+def content_of(pose: Pose) -> frozenset[tuple[Place, contents.FileMark]]:
+    """Equal for poses with the same files."""
+    return frozenset((place, file_mark(pose.files, number)) for place, number in pose.match.places().items())

@@ -1,13 +1,11 @@
 """The poses of a row table, for a pack from shards to shards."""
 
 import collections
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..errors import ConflictError, MissingError, UsageError, abbreviate, warn
+from ..errors import MissingError, UsageError, warn
 from ..format import schema as schemas
-from ..geometry import roles
-from ..geometry.declaration import Geometry
 from ..naming import layouts
 from ..naming.discover_poses import has_digits
 from ..naming.layouts import Place
@@ -16,7 +14,9 @@ from ..rows.locations import Member
 from ..rows.row_table import RowKind, RowTable
 from ..shards import indexing
 from ..shards.shard import Shard
-from . import declaring
+from ..targets.target import Head
+from . import inheriting
+from .pose_ids import stored_prefix
 from .poses import NAME, Pose, StoredFiles, stored_names, stored_poses
 from .transaction import Transaction
 
@@ -33,8 +33,27 @@ class _Copy(NamedTuple):
     origin: Shard  # The shard that holds its name, or else its first file.
 
 
-def put_table(change: Transaction, table: RowTable, modalities: Collection[str] | None, epoch: int) -> None:
-    """Put the files of a table's rows and columns, and what its sets declare. Names always come along."""
+def put_tables(
+    change: Transaction, tables: Mapping[str, RowTable], modalities: Collection[str] | None, epoch: int
+) -> None:
+    """Put the rows of each table into its split, with what their sets declare and what their authors wrote."""
+    head = change.target.head()
+    change.like = next(iter(tables.values())).sets[0].manifest
+    columns: dict[str, str] = {}
+    for split, table in tables.items():
+        columns |= _put_table(change, head, split, table, modalities, epoch)
+        inheriting.bring_metadata(change, head, split, table)
+        if not head.manifests:
+            inheriting.bring_removed_ids(change, split, table)
+    sets = [stored for table in tables.values() for stored in table.sets]
+    inheriting.bring_geometry(change, head, sets, columns)
+    inheriting.bring_documents(change, sets)
+
+
+def _put_table(
+    change: Transaction, head: Head, split: str, table: RowTable, modalities: Collection[str] | None, epoch: int
+) -> dict[str, str]:
+    """Put the files of a table's rows and columns. Names always come along. Returns each column's stored name."""
     _check_packable(table)
     kept = {*modalities, schemas.label_column(table.columns)} if modalities else set(table.columns)
     columns = {name: column.stored for name, column in table.columns.items() if name in kept}
@@ -45,15 +64,16 @@ def put_table(change: Transaction, table: RowTable, modalities: Collection[str] 
     copier = _Copier(table.label, updating=change.mode == "update", packs_name_column=NAME.column in columns)
     copies = [copier.copy(pose_id, _cells(table, numbers, columns, epoch)) for pose_id, numbers in _poses(table)]
     prefixes = {shard: stored.manifest.pose_prefix for stored in table.sets for shard in stored.opened.shards}
-    change.prefix = _prefix_of_set(change, [prefixes.get(copy.origin) for copy in copies])
-    change.put(_with_unique_names(copies, prefixes, change.prefix))
+    # A set has one prefix for its ids: the one that it has already, or else that of the first new pose.
+    known = stored_prefix(head), change.landing.prefix, *(prefixes.get(copy.origin) for copy in copies)
+    change.landing.prefix = next((prefix for prefix in known if prefix is not None), None)
+    change.put(_with_unique_names(copies, prefixes, change.landing.prefix), split)
 
     for shard in shards:
         strays = indexing.strays_of(shard.index) if shard.entry else []
         if strays:
             warn(f"Left out {len(strays)} files of {shard.label} that belong to no pose.")
-    _declare_geometry(change, table, columns)
-    _declare_metadata(change, table)
+    return columns
 
 
 def _check_packable(table: RowTable) -> None:
@@ -151,12 +171,6 @@ def _is_whole(original: Pose, files: Mapping[Place, _File]) -> bool:
     return not is_renamed and files.keys() == original.match.places().keys()
 
 
-def _prefix_of_set(change: Transaction, prefixes: Sequence[str | None]) -> str | None:
-    """A set has one prefix for its ids: the one that it has already, or else that of the first new pose."""
-    stored = [manifest.pose_prefix for manifest in change.folder.manifests().values()]
-    return next((prefix for prefix in (*stored, *prefixes) if prefix is not None), None)
-
-
 def _with_unique_names(copies: list[_Copy], prefixes: Mapping[Shard, str | None], own_prefix: str | None) -> list[Pose]:
     uses = collections.Counter((origin.store.label(), pose.name) for pose, origin in copies)
     poses = []
@@ -169,41 +183,3 @@ def _with_unique_names(copies: list[_Copy], prefixes: Mapping[Shard, str | None]
             pose = pose._replace(name=f"{prefix}{pose.id}")  # So dog7 stays dog7 among the cats.
         poses.append(pose)
     return poses
-
-
-def _declare_geometry(change: Transaction, table: RowTable, columns: dict[str, str]) -> None:
-    declared = [stored.manifest.geometry for stored in table.sets if stored.manifest.geometry]
-    for other in declared[1:]:
-        _check_same_geometry(declared[0], other)
-    geometry, lacking = roles.in_columns(declared[0], columns) if declared else (None, [])
-    destination = change.folder.root_manifest()
-    if destination and destination.geometry:
-        if geometry:
-            _check_same_geometry(geometry, destination.geometry)
-        return
-    change.declare(geometry=geometry)
-    if geometry:
-        declaring.warn_of_undeclared_poses(change.folder)
-    if lacking:
-        warn(f"The geometry of the new set does not name {abbreviate(lacking, 20)}, which were left out.")
-
-
-def _check_same_geometry(one: dict[str, Any], other: dict[str, Any]) -> None:
-    differing = Geometry.from_dict(one).differences(Geometry.from_dict(other))
-    if differing:
-        raise ConflictError(
-            f"The sets declare different geometries: they disagree on {abbreviate(differing)}. One set has one "
-            "convention, so keep them apart and mix them with ps.concat."
-        )
-
-
-def _declare_metadata(change: Transaction, table: RowTable) -> None:
-    """A split that has metadata keeps it. Any other gets that of the first set that has some."""
-    offered = [stored.manifest.metadata for stored in table.sets if stored.manifest.metadata is not None]
-    destination = change.folder.manifest()
-    kept = destination.metadata if destination else None
-    if kept is None:
-        kept = next(iter(offered), None)
-        change.declare(metadata=kept)
-    if any(metadata != kept for metadata in offered):
-        warn(f"Left out the metadata of {table.label} that differs from that of {change.folder.path}.")

@@ -1,190 +1,206 @@
-"""The work on one shard, which any process can do: compare poses with it, and write its next version to one side."""
+"""Writing the next version of one shard to one side, with its index and its rows of the table."""
 
 import contextlib
 import functools
 import hashlib
 import os
+import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 from ..codecs import images
-from ..errors import DamagedError, MissingError, NamingError
+from ..errors import NamingError
 from ..format import tar
-from ..format.manifest import Entry
+from ..format.manifest import Entry, folder_of
+from ..format.versions import ListedFile
 from ..naming import layouts
 from ..naming.grouping import Group, Grouping
 from ..shards import indexing
 from ..shards.indexed_shard import IndexedShard
 from ..shards.indexing import Listing
 from ..storage import local
-from . import pose_files
+from ..storage.local_store import LocalStore
+from ..storage.source import Source
+from ..targets.target import NewFile, Uploader
+from . import pose_files, sheets
+from .jobs import Job
 from .poses import NAME, Pose, prefetched, stored_poses
 
-Mode = Literal["add", "replace", "update"]  # What happens to a stored pose when another with its id comes.
 _BLOCK_BYTES = 1 << 20
 _PADDING = bytes(tar.BLOCK)
-
-
-@dataclass
-class Comparison:
-    new: int = 0
-    same: list[int] = field(default_factory=list)
-    different: list[int] = field(default_factory=list)
-    other_poses: dict[int, str] = field(default_factory=dict)  # Ids that belong to a pose of another name.
-    dropped: set[str] = field(default_factory=set)  # Columns and views that replacing the different poses would lose.
+_Member = tuple[str, bytes, str]  # Its name, its bytes and its extension.
 
 
 @dataclass(frozen=True)
-class Job:
-    name: str
-    base: IndexedShard | None  # The version that is there now.
-    layout: str
-    staging: str
-    mode: Mode = "add"
-    poses: Iterable[Pose] = ()
-    ignored: frozenset[int] = frozenset()  # Ids among `poses` that are to stay as they are.
-    deleted: frozenset[int] = frozenset()  # Poses that go, or that lose just `deleted_columns`.
-    deleted_columns: frozenset[str] = frozenset()
-    found: Comparison | None = None  # Of the poses with `base`, once they have been compared.
-
-
-@dataclass
 class Staged:
-    """A tar and its index, synced, under the names that `staged_paths` gives. With no pose left, there is neither."""
+    """The result of a job. With no pose left, there is no entry and no file."""
 
     entry: Entry | None
-    unreadable: list[str]
-    rotated: list[str]
+    files: tuple[NewFile, ...] = ()  # The index and the tar.
+    index: bytes = b""
+    ids: list[int] = field(default_factory=list)  # Of the poses that the job brought.
+    table_rows: bytes | None = None
+    sheet: bytes | None = None
+    unreadable: list[str] = field(default_factory=list)
+    rotated: list[str] = field(default_factory=list)
 
 
-def staged_paths(staging: str, entry: Entry) -> tuple[str, str]:
-    stem = os.path.join(staging, hashlib.sha256((entry.name + entry.sha256).encode()).hexdigest())
-    return stem + ".tar", stem + ".idx"
+@dataclass(frozen=True)
+class Stager:
+    """Runs jobs, in any process."""
 
+    folder: str | None  # None stands for a temporary folder on the machine that runs the job.
+    tar_location: Callable[[Entry], str | None]
+    upload: Uploader | None  # None if the caller uploads the files itself.
+    makes_table: bool
+    sheet_from: str | None  # The path of the shard to draw a contact sheet from.
 
-def compare(job: Job) -> Comparison:
-    found = Comparison()
-    stored = stored_poses(job.base) if job.base else {}
-    for pose_id in job.deleted if job.deleted_columns else ():
-        pose_files.without(stored[pose_id], job.deleted_columns)  # It raises if nothing would be left.
-    for pose in prefetched(job.poses):
-        if job.base and pose.id in stored:
-            compare_pose(pose, stored[pose.id], pose.id not in job.base.index.unnamed, job.layout, job.mode, found)
-        else:
-            found.new += 1
-    return found
+    def __call__(self, job: Job) -> Staged:
+        if self.folder is not None:
+            return self._stage(job, self.folder)
+        with tempfile.TemporaryDirectory(prefix="pose-shards-") as folder:
+            return self._stage(job, folder)
 
-
-def compare_pose(pose: Pose, stored: Pose, named: bool, layout: str, mode: Mode, found: Comparison) -> None:
-    """Note in `found` whether two poses of one id make the same members. For "replace", damage is a difference."""
-    new = pose_files.updated(stored, pose) if mode == "update" else pose_files.with_name_file(pose)
-    try:
-        (ours, mine), (theirs, others) = (layouts.in_layout(each.match, layout) for each in (new, stored))
-        pairs = dict.fromkeys(zip(mine, others, strict=False))
-        if ours.names == theirs.names and all(new.files.read(one) == stored.files.read(other) for one, other in pairs):
-            found.same.append(pose.id)
-            return
-        if named and (name := _name_file(stored)) is not None and name != _name_file(new):
-            found.other_poses[pose.id] = name
-            return
-    except (DamagedError, MissingError):
-        if mode != "replace":
-            raise
-    found.different.append(pose.id)
-    found.dropped |= stored.match.cells.keys() - new.match.cells.keys()
-    found.dropped |= {f"view {view}" for view in stored.match.views if view not in new.match.views}
-
-
-def _name_file(pose: Pose) -> str | None:
-    number = pose.match.places().get(NAME)
-    return None if number is None else pose.files.read(number).decode(errors="replace")
-
-
-def stage(job: Job) -> Staged:
-    stored = stored_poses(job.base) if job.base else {}
-    unnamed = set(job.base.index.unnamed) if job.base else set()
-    poses = {pose_id: pose for pose_id, pose in stored.items() if pose_id not in job.deleted or job.deleted_columns}
-    poses |= (given := {pose.id: pose for pose in job.poses if pose.id not in job.ignored})
-    if not poses:
-        return Staged(None, [], [])
-
-    def as_stored(pose: Pose) -> Pose:
-        old = stored.get(pose.id)
-        if pose.id in job.deleted:
-            return pose_files.without(pose, job.deleted_columns)
-        if pose.id not in given:
-            return pose
-        was_named = old is not None and NAME.column in old.match.cells and pose.id not in unnamed
-        if pose.name is None and not was_named:
-            unnamed.add(pose.id)
-        else:
-            unnamed.discard(pose.id)
-        return pose_files.updated(old, pose) if old and job.mode == "update" else pose_files.with_name_file(pose)
-
-    listing, grouping, rotated = Listing(checked=True), Grouping(False), list[str]()
-
-    def members() -> Iterator[tuple[str, bytes, str]]:
-        for pose in map(as_stored, prefetched(poses[pose_id] for pose_id in sorted(poses))):
-            for member in _members_of(pose, job.layout, len(listing.names), grouping.groups.append):
-                if member[2] in images.FORMATS and not rotated and pose.id not in stored:
-                    rotated.extend([member[0]] * images.is_rotated(member[1]))
-                yield member
-        for stray in indexing.strays_of(job.base.index) if job.base else ():
-            grouping.strays.append(len(listing.names))
-            name = job.base.index.names()[stray]  # type: ignore[union-attr]
-            yield name, job.base.read(stray), layouts.extension(name)  # type: ignore[union-attr]
-
-    # A task that a cluster runs twice must not meet itself.
-    part = os.path.join(job.staging, uuid.uuid4().hex + ".part")
-    with local.writing(job.staging):
+    def _stage(self, job: Job, folder: str) -> Staged:
+        content = _ShardContent(job)
+        if not content.poses:
+            return Staged(None)
+        path = os.path.join(folder, f"{uuid.uuid4().hex}.tar")  # A task that a cluster runs twice must not meet itself.
         try:
-            digest, size = _write(part, members(), listing)
-            with_file = {group.id for group in grouping.groups if NAME.column in group.match.cells}
-            indexed = listing.finish(digest, grouping, unnamed & with_file)
-            index_bytes = indexed.index.dumps()
-            entry = indexed.entry(job.name, size, index_bytes)
-            tar_path, index_path = staged_paths(job.staging, entry)
-            os.replace(part, tar_path)
-            local.write_synced(part, index_bytes)
-            os.replace(part, index_path)
-        finally:
+            with local.writing(folder):
+                staged = self._written(job, content, path)
+            return uploaded(staged, self.upload) if self.upload else staged
+        except BaseException:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(part)
-    return Staged(entry, indexed.unreadable, rotated)
+                os.unlink(path)
+            raise
+
+    def _written(self, job: Job, content: "_ShardContent", path: str) -> Staged:
+        listing = Listing(checked=True)
+        sha256, size = _write_tar(path, content.members(listing), listing)
+        indexed = listing.finish(sha256, content.grouping, content.unnamed_with_a_name_file())
+        index = indexed.index.dumps()
+        entry = indexed.entry(job.name, size, index)
+        store, name = LocalStore(os.path.dirname(path)), os.path.basename(path)
+        rows = sheet = None
+        if self.makes_table:
+            from . import table_rows  # pyarrow takes long to import.
+
+            shard = IndexedShard(store, "", replace(entry, stored_at=name)).with_index(index)
+            rows = table_rows.serialized_rows_of(shard)
+        if job.path == self.sheet_from:
+            sheet = sheets.draw(Source(store, name), "train")
+        entry = replace(entry, stored_at=self.tar_location(entry))
+        folder = folder_of(job.split)
+        files = (
+            NewFile(ListedFile(folder, entry.index_name, entry.index_sha256, None), len(index), index),
+            NewFile(ListedFile(folder, entry.path, sha256, size), size, path),
+        )
+        return Staged(entry, files, index, list(content.given), rows, sheet, indexed.unreadable, content.rotated)
 
 
-def _members_of(pose: Pose, layout: str, first: int, note: Callable[[Group], None]) -> Iterator[tuple[str, bytes, str]]:
-    """Each member's name, bytes and extension. A file that the layout repeats is read once."""
-    try:
-        match, numbers = layouts.in_layout(pose.match, layout)
-    except NamingError as error:
-        raise NamingError(f"In pose {pose.id}, {error}.") from None
-    note(Group(pose.id, match, list(range(first, first + len(numbers)))))
-    folder = layouts.pose_key(pose.id) + "/"
-    read = functools.cache(pose.files.read) if len(set(numbers)) < len(numbers) else pose.files.read
-    for name, number, extension in zip(match.names, numbers, match.extensions, strict=True):
-        yield folder + name, read(number), extension
+def uploaded(staged: Staged, upload: Uploader) -> Staged:
+    """A tar leaves the disk as soon as a server has it."""
+    files = tuple(map(upload, staged.files))
+    for before, after in zip(staged.files, files, strict=True):
+        if isinstance(before.source, str) and after.source is None:
+            os.unlink(before.source)
+    return replace(staged, files=files)
 
 
-def _write(path: str, members: Iterator[tuple[str, bytes, str]], listing: Listing) -> tuple[str, int]:
-    """Write a tar, hashing it on the way. Gives its sha256 and its size."""
+class _ShardContent:
+    """The poses of a shard after a job, and the members that they make."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._stored = stored_poses(job.base) if job.base else {}
+        for pose_id in job.removed_ids:
+            del self._stored[pose_id]
+        self.given: dict[int, Pose] = {}
+        for pose in job.poses:
+            if pose.id in self.given:
+                raise NamingError(f"Pose {pose.id} is put twice, so its shard was not written.")
+            if pose.id not in job.ignored:
+                self.given[pose.id] = pose
+        self.poses = self._stored | self.given
+        self._unnamed = set(job.base.index.unnamed) if job.base else set()
+        self.grouping = Grouping(False)
+        self.rotated: list[str] = []  # The first new photo that has an EXIF orientation.
+
+    def members(self, listing: Listing) -> Iterator[_Member]:
+        """The caller adds each member to `listing` before it takes the next."""
+        job = self._job
+        for pose in prefetched(self.poses[pose_id] for pose_id in sorted(self.poses)):
+            is_new = pose.id not in self._stored
+            for name, data, extension in self._members_of(self._as_stored(pose), len(listing.names)):
+                if is_new and not self.rotated and extension in images.FORMATS and images.is_rotated(data):
+                    self.rotated.append(name)
+                yield name, data, extension
+        if job.base:
+            for stray in indexing.strays_of(job.base.index):
+                self.grouping.strays.append(len(listing.names))
+                name = job.base.index.names()[stray]
+                yield name, job.base.read(stray), layouts.extension(name)
+
+    def _as_stored(self, pose: Pose) -> Pose:
+        deleted_columns = self._job.deletions.get(pose.id)
+        if pose.id not in self.given:
+            return pose_files.without(pose, deleted_columns) if deleted_columns else pose
+        old = self._stored.get(pose.id)
+        if old and deleted_columns:
+            old = pose_files.without(old, deleted_columns)
+        was_named = old is not None and NAME.column in old.match.cells and pose.id not in self._unnamed
+        if pose.name is None and not was_named:
+            self._unnamed.add(pose.id)
+        else:
+            self._unnamed.discard(pose.id)
+        if old and self._job.mode == "update":
+            return pose_files.updated(old, pose)
+        return pose_files.with_name_file(pose)
+
+    def _members_of(self, pose: Pose, first_member: int) -> Iterator[_Member]:
+        """A file that the layout repeats is read once."""
+        try:
+            match, numbers = layouts.in_layout(pose.match, self._job.layout)
+        except NamingError as error:
+            raise NamingError(f"In pose {pose.id}, {error}.") from None
+        self.grouping.groups.append(Group(pose.id, match, list(range(first_member, first_member + len(numbers)))))
+        folder = layouts.pose_key(pose.id) + "/"
+        read = functools.cache(pose.files.read) if len(set(numbers)) < len(numbers) else pose.files.read
+        for name, number, extension in zip(match.names, numbers, match.extensions, strict=True):
+            yield folder + name, read(number), extension
+
+    def unnamed_with_a_name_file(self) -> set[int]:
+        """The poses whose name.txt is the user's data. It is known once all members are made."""
+        return self._unnamed & {group.id for group in self.grouping.groups if NAME.column in group.match.cells}
+
+
+def _write_tar(path: str, members: Iterator[_Member], listing: Listing) -> tuple[str, int]:
+    """Write and sync a tar, hashing it on the way. Returns its sha256 and its size."""
     digest = hashlib.sha256()
     with open(path, "wb") as file:
+
+        def flush() -> None:
+            block = b"".join(parts)
+            digest.update(block)
+            file.write(block)
+            parts.clear()
+
         parts: list[bytes] = []
-        size = written = 0
+        size = flushed = 0
         for name, data, extension in members:
-            header, length = tar.header(name, len(data)), len(data)
+            length = len(data)
+            header = tar.header(name, length)
+            padding = _PADDING[: -length % tar.BLOCK]
             listing.add(name, size + len(header), length, data, extension)
-            parts += (header, data, _PADDING[: -length % tar.BLOCK])
-            size += len(header) + length + -length % tar.BLOCK
-            if size - written >= _BLOCK_BYTES:
-                digest.update(block := b"".join(parts))
-                file.write(block)
-                parts, written = [], size
-        digest.update(block := b"".join([*parts, tar.END]))
-        file.write(block)
+            parts += (header, data, padding)
+            size += len(header) + length + len(padding)
+            if size - flushed >= _BLOCK_BYTES:
+                flush()
+                flushed = size
+        parts.append(tar.END)
+        flush()
         file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest(), size + len(tar.END)

@@ -1,0 +1,1 @@
+"""Where changes land: a folder, a branch on the Hub, or a bucket."""

@@ -1,0 +1,158 @@
+"""A publish replaces only what the folder once held, and drops nothing without a word."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+import pose_shards as ps
+
+import renders
+from checks import COMMAND, ROOT, assert_same, command, read
+from places import remote_places
+
+REPO = "user/repo"
+URL = f"hf://datasets/{REPO}"
+GEOMETRY = ps.Geometry(image="rgb", K="npz.K")
+pytestmark = pytest.mark.builder
+
+
+def files_on(hub):
+    return {path: data for path, (data, _) in hub.repos[REPO].files().items()}
+
+
+@remote_places
+def test_a_second_job_with_the_same_ids_is_refused_unless_replace(place, shards):
+    ps.publish(shards, place.url)
+    theirs = renders.make("other", range(6), seed=1)
+    ps.pack("other", "second", 3, "webdataset")
+    before = place.contents()
+    with pytest.raises(ps.ConflictError, match=r"pose 0, 1, 2, 3, 4 and 1 more .*never held.*--replace"):
+        ps.publish("second", place.url, delete_missing=True)
+    assert place.contents() == before
+    assert command("publish", "second", place.url, "--replace").status == 0
+    assert_same(read(place.url), theirs)
+    assert ps.publish("second", place.url).commits == 0
+
+
+@pytest.mark.parametrize("start", ["this release", "the last release", "a fetched copy"])
+def test_a_folder_publishes_its_own_edits_with_no_flag(hub, start):
+    shutil.copytree(ROOT / "tests/data/format_2/tree", "shards")
+    if start == "the last release":
+        hub.put(REPO, "shards")  # It sent the folder's files, and recorded nothing.
+    else:
+        ps.publish("shards", REPO)
+    if start == "a fetched copy":
+        shutil.rmtree("shards")
+        ps.pack(REPO, "shards", 5, "webdataset")
+    for shade in (7, 8):
+        renders.write("fixed", {"pose_0/seg/view_00.png": renders.dot(shade)})
+        ps.pack("fixed", "shards", update=True)
+    ps.declare("shards", GEOMETRY)
+    ps.ShardWriter("shards", metadata={"run": 5}).close()
+    ps.publish("shards", REPO)
+    reader = ps.ShardReader(REPO)
+    assert (reader[0]["seg"][0, 0], reader.geometry, reader.metadata) == (8, GEOMETRY, {"run": 5})
+
+
+def test_an_edit_that_somebody_made_on_the_hub_is_not_undone(hub, shards):
+    ps.publish(shards, REPO)
+    renders.write("fixed", {"pose_4/seg/view_01.png": renders.dot(7)})
+    ps.pack("fixed", URL, update=True)
+    with pytest.raises(ps.ConflictError, match="pose 4 in train"):
+        ps.publish(shards, REPO)
+
+
+def test_a_write_that_lands_during_a_publish_is_checked_too(hub, shards):
+    renders.make("more", [9])
+    hub.fail("/commit/", lambda: subprocess.run([*COMMAND, "pack", "more", URL], capture_output=True))
+    with pytest.raises(ps.ConflictError, match="lacks: 9"):
+        ps.publish(shards, REPO)
+    assert_same(read(REPO), renders.rows([9]))
+
+
+def test_a_packer_may_rewrite_the_folder_during_a_publish(hub, shards, expected):
+    renders.make("other", [5], seed=1)
+    hub.fail("/tree/", lambda: subprocess.run([*COMMAND, "pack", "other", "shards", "--replace"], capture_output=True))
+    ps.publish(shards, REPO)
+    assert_same(read(REPO), expected)
+    assert ps.diff(REPO, shards).changed.keys() == {5}
+
+
+def test_dropped_columns_are_named(hub, shards):
+    ps.publish(shards, REPO)
+    ps.remove(shards, [1, 2], ["depth"])
+    with pytest.warns(ps.ShardWarning, match="drops depth from 2 poses"):
+        ps.publish(shards, REPO)
+
+
+@pytest.mark.parametrize("setting", ["geometry", "metadata"])
+def test_the_hubs_settings_stay_and_other_ones_are_a_conflict(hub, shards, setting):
+    def declare(dest, number):
+        if setting == "geometry":
+            ps.declare(dest, ps.Geometry(image="rgb", depth="depth", depth_scale=number))
+        else:
+            ps.ShardWriter(dest, metadata=number).close()
+        return getattr(ps.ShardReader(dest), setting)
+
+    ps.publish(shards, REPO)
+    theirs = declare(URL, 2)
+    renders.make("more", [6])
+    ps.pack("more", shards)
+    ps.publish(shards, REPO)
+    assert (len(ps.ShardReader(REPO)), getattr(ps.ShardReader(REPO), setting)) == (21, theirs)
+    ours = declare(shards, 3)
+    with pytest.raises(ps.ConflictError, match=f"other {setting}"):
+        ps.publish(shards, REPO)
+    with pytest.warns(ps.ShardWarning, match=f"replaces the {setting}"):
+        ps.publish(shards, REPO, replace=True)
+    assert getattr(ps.ShardReader(REPO), setting) == ours
+
+
+def with_config(card, name):
+    return card.replace("configs:\n", f"configs:\n- config_name: {name}\n  data_files: shard_00000.tar\n", 1)
+
+
+def test_the_authors_configs_survive_every_write(hub, expected):
+    ps.pack("renders", "shards", 2, "webdataset")
+    local = Path("shards/README.md")
+    local.write_text(with_config(local.read_text(), "local"))
+    ps.remove("shards", [5]), ps.publish("shards", REPO)
+    hub.repos[REPO].commit({"README.md": with_config(files_on(hub)["README.md"].decode(), "remote").encode()})
+    ps.publish("shards", REPO), ps.remove(URL, [4])
+    configs = huggingface_hub.DatasetCard(files_on(hub)["README.md"].decode()).data["configs"]
+    assert sorted(config["config_name"] for config in configs) == ["local", "merged", "remote"]
+    local.write_text(with_config(local.read_text(), "default"))
+    with pytest.warns(ps.ShardWarning, match="config default"):
+        ps.remove("shards", [4])
+
+
+def test_the_licence_the_prose_and_the_sheet_travel_in_both_directions(hub, shards):
+    own = {"LICENSE": b"For research only.", "sheet.png": renders.dot(3)}
+    renders.write(shards, own | {"README.md": (shards / "README.md").read_bytes() + b"\nThree lamps.\n"})
+    ps.publish(shards, REPO, license="other")
+    ps.pack(REPO, "fetched")
+    assert own.items() <= files_on(hub).items() and own.items() <= renders.contents("fetched").items()
+    card = huggingface_hub.DatasetCard(Path("fetched/README.md").read_text())
+    assert (card.data.license, card.data["license_link"], card.text.count("Three lamps.")) == ("other", "LICENSE", 1)
+    os.unlink("fetched/sheet.png")
+    Path("fetched/LICENSE").write_text("Anything goes.")
+    with pytest.warns(ps.ShardWarning, match="LICENSE .* other terms"):
+        ps.publish("fetched", REPO)
+    assert files_on(hub)["sheet.png"] == own["sheet.png"]
+
+
+def test_the_licence_other_needs_terms(hub, shards):
+    with pytest.warns(ps.ShardWarning, match="nothing gives its terms"):
+        ps.publish(shards, REPO, license="other")
+
+
+def test_our_sheet_follows_the_data(hub, shards):
+    ps.publish(shards, REPO)
+    first = files_on(hub)["sheet.png"]
+    ps.remove(shards, [0])
+    ps.publish(shards, REPO, delete_missing=True)
+    assert files_on(hub)["sheet.png"] != first
