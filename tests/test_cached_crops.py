@@ -83,7 +83,7 @@ CROPS = st.fixed_dictionaries(
 
 @settings(max_examples=24, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
-    size=st.sampled_from([(333, 530), (520, 131), (64, 128), (37, 45)]),
+    size=st.sampled_from([(203, 1110), (520, 131), (64, 128), (37, 45)]),
     crops=st.lists(CROPS, min_size=2, max_size=2),
     center=st.sampled_from([0.0, 0.5]),
     rows=st.sampled_from(["view", "pose"]),
@@ -131,7 +131,7 @@ def test_a_plain_crop_has_the_pixels_of_opencv_on_the_whole_photo():
         assert_same(row["rgb"], cv2.warpAffine(source["rgb"], row["crop"][:2], (48, 64)))
 
 
-@pytest.mark.parametrize(("antialias", "most_kept", "most_read"), [(False, 800e3, 600e3), (True, 60e3, 50e3)])
+@pytest.mark.parametrize(("antialias", "most_kept", "most_read"), [(False, 800e3, 650e3), (True, 60e3, 50e3)])
 def test_only_the_reach_is_kept_and_only_the_footprint_is_read(monkeypatch, antialias, most_kept, most_read):
     photos()
     cache, read, pread = ps.Cache("kept"), [], entry_log.pread
@@ -157,6 +157,42 @@ def test_the_people_of_a_crowd_take_no_more_than_about_two_photos_and_a_whole_on
     list(ps.ShardReader("shards", cache=cache))
     monkeypatch.setattr(jpeg, "decode", None)
     assert_same(list(top_down(cache)), expected)
+
+
+@pytest.mark.parametrize("rotate", [0, 10, 45, 90, 180])
+def test_a_large_turned_crop_reads_only_the_tiles_under_it(monkeypatch, rotate):
+    photos(1, side=1500)
+    plain, cached = (
+        ps.ShardReader("shards", cache=cache).crop((96, 32), "bbox", rotate, (1.6, 2), 0.5)
+        for cache in (None, ps.Cache("kept"))
+    )
+    list(ps.ShardReader("shards", cache=ps.Cache("kept")))
+    read, pread = [], entry_log.pread
+    monkeypatch.setattr(entry_log, "pread", lambda file, size, offset: read.append(size) or pread(file, size, offset))
+    monkeypatch.setattr(pictures, "scratch", lambda shape, dtype: np.zeros(shape, dtype))
+    for epoch in range(6):
+        plain.set_epoch(epoch), cached.set_epoch(epoch), read.clear()
+        assert_same(row := cached[0], plain[0])
+        shown_bytes = 96 * 32 * 3 / abs(np.linalg.det(row["crop"]))
+        assert 0 < sum(read) < 1.4 * shown_bytes
+
+
+def test_rows_that_are_cropped_together_equal_those_cropped_alone_and_a_fault_names_its_row():
+    photos(40, side=64)
+    with ps.ShardWriter("shards") as writer, pytest.warns(ps.ShardWarning):
+        writer.add(40, {"rgb/v.jpg": b"\xff\xd8\xff no photo", "box/v.npy": np.ones((1, 4))})
+        writer.add(41, {"box/v.npy": np.zeros((1, 4))})
+        writer.close()
+    crops = top_down()
+    assert_same(crops.batch(range(40), 0), crops[:40])
+    with pytest.raises(ps.DecodeError, match="pose_000040"):
+        crops.batch([0, 40], 0)
+    with pytest.raises(ps.UsageError, match="In pose_000041/v, there is no image"):
+        crops.batch([0, 41], 0)
+    skipping = ps.ShardReader("shards", on_bad_files="skip").instances().crop((64, 48), "bbox", 30, (0.75, 1.25))
+    with pytest.warns(ps.ShardWarning, match="Left out 1"):
+        (batch,) = ps.Loader(skipping, 3, [1, 40, 2], workers=0)
+    assert_same(batch["rgb"], np.stack([crops[1]["rgb"], crops[2]["rgb"]]))
 
 
 def test_damaged_tiles_are_decoded_again_and_then_kept_anew(monkeypatch):

@@ -17,7 +17,6 @@ from . import cameras, joint_names, roles
 from .arrays import Arrays, Key
 from .cameras import Camera
 from .declaration import Geometry
-from .moves import Move
 from .regions import Box
 from .warps import AffineWarp, Framing, PerspectiveWarp, Warp
 
@@ -120,17 +119,11 @@ class Cropper:
             x = self.shift * (right - left) * (x_draw / 2**15 - 1)
             y = self.shift * (bottom - top) * (y_draw / 2**15 - 1)
             box = left + x, top + y, right + x, bottom + y
-        return Framing(
-            width=self.width,
-            height=self.height,
-            pixel_center=pixel_center,
-            box=box,
-            enlargement=(self.padding, scale),
-            angle=math.radians(self.rotate) * (angle_draw / 2**31 - 1),
-            mirrored=mirror_draw < self.flip * 2**32,
-            halvings=self.halvings(box, scale) if self.antialias else 0,
-            reach=reach,
-        )
+        enlargement = self.padding, scale
+        angle = math.radians(self.rotate) * (angle_draw / 2**31 - 1)
+        mirrored = mirror_draw < self.flip * 2**32
+        halvings = self.halvings(box, scale) if self.antialias else 0
+        return Framing(self.width, self.height, pixel_center, box, enlargement, angle, mirrored, halvings, reach)
 
     @lazy
     def _widest_turn(self) -> tuple[float, float]:
@@ -231,23 +224,6 @@ def as_box(value: Any) -> Box | None:
     if not (right >= left and bottom >= top and 0 < right - left + bottom - top < math.inf):
         raise UsageError(f"the box function gave {value!r}, which is no area from (x0, y0) to (x1, y1).")
     return left, top, right, bottom
-
-
-def moved(move: Move, keys: Iterable[Key]) -> Arrays:
-    """The new values of these fields, in their stored shapes. Floats keep their dtypes."""
-    new_values = {}
-    for key in keys:
-        stored, role = move.arrays.get(key), roles.of(key)
-        if stored is None or role.move is None:
-            continue
-        new = role.move(move, key, stored)
-        if not role.is_picture:
-            if new.shape != stored.shape:
-                new = new.reshape(stored.shape)
-            if new.dtype is not stored.dtype and stored.dtype.kind == "f":
-                new = new.astype(stored.dtype)
-        new_values[key] = new
-    return new_values
 
 
 def _check_mirror(geometry: Geometry, fields: dict[Key, str]) -> None:

@@ -5,6 +5,7 @@ and the caller restores the stored shape and dtype. A mirror also mirrors the wo
 """
 
 import functools
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 Pairs = tuple[tuple[int, int], ...]
 _MIRROR = np.diag([-1.0, 1.0, 1.0])
+_FEW_NUMBERS = 128
 
 
 class Move:
@@ -34,6 +36,7 @@ class Move:
     def __init__(self, geometry: "Geometry", arrays: Arrays, warp: Warp, lens_arrays: Arrays, shared_3d: bool) -> None:
         self.geometry, self.arrays, self.warp = geometry, arrays, warp
         self.mirrored, self.shared_3d = warp.framing.mirrored, shared_3d
+        self.results: Arrays = {}
         self._lens_arrays = lens_arrays
         self._camera: tuple[np.ndarray, np.ndarray, Lens] | None = None
 
@@ -58,8 +61,24 @@ class Move:
 
     def outside(self, pixels: np.ndarray) -> np.ndarray:
         """Which pixels of the crop are off it. NaN is off it too."""
-        framing = self.warp.framing
-        return ~views.inside(pixels, (framing.height, framing.width), framing.pixel_center)
+        width, height, center = self.warp.framing[:3]
+        middle, half_size = _frame(width, height, center)
+        is_within = np.abs(pixels - middle) <= half_size
+        return np.asarray(~(is_within[..., 0] & is_within[..., 1]))
+
+    def all_inside(self, pixels: np.ndarray) -> bool:
+        """A quick look that spares most crops `outside`. For a few numbers, lists are quicker than numpy."""
+        if not 0 < pixels.size <= _FEW_NUMBERS:
+            return False
+        width, height, center = self.warp.framing[:3]
+        numbers, edge = pixels.ravel().tolist(), center - 0.5
+        has_no_nan = math.isfinite(sum(numbers))
+        return (
+            has_no_nan
+            and min(numbers) > edge
+            and max(numbers[::2]) < width + edge
+            and max(numbers[1::2]) < height + edge
+        )
 
     def keypoints_leaving(self) -> np.ndarray | None:
         """Which keypoints have a position that is off the crop, by the 2D ones or else the projected 3D ones."""
@@ -80,6 +99,12 @@ class Move:
             return values
         pairs = self.geometry.pairs_of(key)
         return values.take(flip_order(pairs, values.shape[axis]), axis) if pairs else values
+
+
+@functools.lru_cache(maxsize=64)
+def _frame(width: int, height: int, pixel_center: float) -> tuple[np.ndarray, np.ndarray]:
+    half_size = np.array([width, height]) / 2
+    return half_size + (pixel_center - 0.5), half_size
 
 
 @functools.lru_cache(maxsize=64)
@@ -190,7 +215,7 @@ def _points2d(move: Move, key: Key, stored: np.ndarray, visible: np.ndarray | No
     else:
         pixels = move.warp.pixels(stored[..., :2])
         new = np.concatenate((pixels, stored[..., 2:]), -1)
-        if _holds_visibility(move.geometry, key, stored[..., 2]):
+        if _holds_visibility(move.geometry, key, stored[..., 2]) and not move.all_inside(pixels):
             new[move.outside(pixels) & ~np.isnan(stored[..., 0]), 2] = 0
         _keep_unlabelled(new, stored, 2, visible)
     return move.swapped(key, new, -2)

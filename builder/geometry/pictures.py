@@ -2,7 +2,6 @@
 
 import math
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
 
@@ -23,18 +22,22 @@ _OPENCV_DTYPES = frozenset(map(np.dtype, ("u1", "u2", "i2", "f4", "f8")))
 _per_thread = threading.local()
 
 
-class LazyPicture(ABC):
-    """A picture whose pixels are read only once the crop is known."""
+class LazyPicture:
+    """A picture whose pixels are read only once the crop is known. It is no `ABC`, whose `isinstance` is slow."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
 
-    @abstractmethod
-    def whole(self) -> np.ndarray: ...
+    def whole(self) -> np.ndarray:
+        raise NotImplementedError
 
-    @abstractmethod
+
+class TiledPicture(LazyPicture):
+    """One of which a part costs less than the whole."""
+
     def part(self, footprint: Footprint) -> np.ndarray:
         """The picture, halved so often, in which only the footprint is sure to be right. It may be `scratch`."""
+        raise NotImplementedError
 
 
 Picture = np.ndarray | LazyPicture
@@ -60,16 +63,20 @@ def _sampled_part(warp: Warp, picture: Picture, halvings: int) -> np.ndarray:
     """The picture, halved so often, in which at least what the warp samples is right."""
     if not _suits_opencv(picture):
         # All its values will be converted, so none may be uninitialised.
-        return halved(picture.whole() if isinstance(picture, LazyPicture) else picture, halvings)
-    if not halvings and not isinstance(picture, LazyPicture):
-        return picture
+        return halved(_whole(picture), halvings)
+    if not halvings and not isinstance(picture, TiledPicture):
+        return _whole(picture)
     height, width = halved_length(picture.shape[0], halvings), halved_length(picture.shape[1], halvings)
     footprint = warp.footprint(halvings, height, width)
     if not footprint.region.area:
         return scratch((height, width, *picture.shape[2:]), picture.dtype)
-    if isinstance(picture, LazyPicture):
+    if isinstance(picture, TiledPicture):
         return picture.part(footprint)
-    return halved_part(picture, halvings, footprint.region)
+    return halved_part(_whole(picture), halvings, footprint.region)
+
+
+def _whole(picture: Picture) -> np.ndarray:
+    return picture.whole() if isinstance(picture, LazyPicture) else picture
 
 
 def halved_part(picture: np.ndarray, halvings: int, region: Region) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The parts of a picture that a crop samples, in whole pixels of the picture after it has been halved so often."""
 
-import math
 from typing import NamedTuple
 
 Box = tuple[float, float, float, float]  # Left, top, right, bottom.
@@ -22,10 +21,10 @@ class Region(NamedTuple):
         origin = pixel_center + (step - 1) / 2
         left, top, right, bottom = box
         return cls(
-            min(max(math.floor((left - origin) / step) - _MARGIN + 1, 0), width),
-            min(max(math.floor((top - origin) / step) - _MARGIN + 1, 0), height),
-            min(max(math.floor((right - origin) / step) + _MARGIN + 1, 0), width),
-            min(max(math.floor((bottom - origin) / step) + _MARGIN + 1, 0), height),
+            _clipped((left - origin) / step - _MARGIN + 1, width),
+            _clipped((top - origin) / step - _MARGIN + 1, height),
+            _clipped((right - origin) / step + _MARGIN + 1, width),
+            _clipped((bottom - origin) / step + _MARGIN + 1, height),
         )
 
     @property
@@ -35,6 +34,12 @@ class Region(NamedTuple):
     def covers(self, other: "Region") -> bool:
         left, top, right, bottom = other
         return self.left <= left and self.top <= top and self.right >= right and self.bottom >= bottom
+
+
+def _clipped(coordinate: float, length: int) -> int:
+    if coordinate >= length:
+        return length
+    return int(coordinate) if coordinate > 0 else 0
 
 
 class Strip(NamedTuple):

@@ -3,15 +3,16 @@
 A new role is an argument of `Geometry`, a row here, and a function in `moves.py`.
 """
 
+import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from . import bodies, moves, role_checks
-from .arrays import Arrays, Item, Key
+from .arrays import Arrays, Key, role_name
 from .cameras import LENS_ROLES, POSE_ROLES
 from .moves import Move
 from .role_checks import Faults, Inspection
@@ -263,8 +264,24 @@ PICTURES = tuple(role.name for role in _TABLE if role.is_picture)
 WITH_INSTANCES = tuple(role.name for role in _TABLE if role.has_instances)
 
 
+@functools.cache
 def of(key: Key) -> Role:
-    return ROLES[key.role if isinstance(key, Item) else key]
+    return ROLES[role_name(key)]
+
+
+def move_all(key: Key, moves: Iterable[Move]) -> None:
+    """Add this field's new value to the `results` of each move, in its stored shape. Floats keep their dtypes."""
+    role = of(key)
+    assert role.move is not None
+    for move in moves:
+        stored = move.arrays[key]
+        new = role.move(move, key, stored)
+        if not role.is_picture:
+            if new.shape != stored.shape:
+                new = new.reshape(stored.shape)
+            if new.dtype is not stored.dtype and stored.dtype.kind == "f":
+                new = new.astype(stored.dtype)
+        move.results[key] = new
 
 
 def in_columns(geometry: Mapping[str, Any], columns: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:

@@ -1,6 +1,7 @@
 """Decoded pictures through the cache, whole or only where a crop samples them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import xxhash
 
 from ..geometry import pictures
 from ..geometry.opencv import opencv
-from ..geometry.pictures import LazyPicture
+from ..geometry.pictures import LazyPicture, TiledPicture
 from ..geometry.regions import Footprint, Region, halved_length
 from ..storage.cache import SetCache
 from ..storage.entry_log import Key
@@ -26,31 +27,31 @@ def _halver() -> int:
     return xxhash.xxh32_intdigest(f"{_HALVING_VERSION} {opencv().__version__}".encode())
 
 
-def open_picture(cache: SetCache, name: str, decode: Callable[[], Any]) -> Any:
-    """A `CachedPicture`, or what `decode` gives if that is no array that the cache can hold.
+def open_picture(cache: SetCache, name: str, load: Callable[[], Any]) -> Any:
+    """A `CachedPicture`, or what `load` gives if that is no picture that the cache can hold.
 
-    `name` must change with the file's bytes and with its decoder.
+    `load` gives the file's value or a `LazyPicture`. `name` must change with the file's bytes and with its decoder.
     """
-    picture = CachedPicture(cache, Key.of(name), decode)
+    picture = CachedPicture(cache, Key.of(name), load)
     if picture.next_entry():
         picture.shape, picture.dtype = picture.entries[0].shape, picture.entries[0].dtype
         return picture
-    value = picture.decoded()
-    if not isinstance(value, np.ndarray) or not 2 <= value.ndim <= tiles.MOST_AXES:
+    value = picture.loaded()
+    if not isinstance(value, (np.ndarray, LazyPicture)) or not 2 <= len(value.shape) <= tiles.MOST_AXES:
         return value
-    if not 0 < value.nbytes < _LARGEST_BYTES or value.dtype.kind not in "biuf":
+    if not 0 < math.prod(value.shape) * value.dtype.itemsize < _LARGEST_BYTES or value.dtype.kind not in "biuf":
         return value
     picture.shape, picture.dtype = value.shape, value.dtype
     return picture
 
 
-class CachedPicture(LazyPicture):
+class CachedPicture(TiledPicture):
     """A picture may have several entries: one for each person in it, say, or for each time that it is halved."""
 
-    def __init__(self, cache: SetCache, key: Key, decode: Callable[[], Any]) -> None:
-        self._cache, self._key, self._decode = cache, key, decode
+    def __init__(self, cache: SetCache, key: Key, load: Callable[[], Any]) -> None:
+        self._cache, self._key, self._load = cache, key, load
         self._unread = cache.find(key)[::-1]
-        self._decoded: Any = None
+        self._loaded: Any = None
         self._sizes: list[int] = []
         self.entries: list[Tiles] = []  # Those whose heads have been read, the newest first.
 
@@ -65,10 +66,10 @@ class CachedPicture(LazyPicture):
                 return True
         return False
 
-    def decoded(self) -> Any:
-        if self._decoded is None:
-            self._decoded = self._decode()
-        return self._decoded
+    def loaded(self) -> Any:
+        if self._loaded is None:
+            self._loaded = self._load()
+        return self._loaded
 
     def whole(self) -> np.ndarray:
         everything = Region(0, 0, self.shape[1], self.shape[0])
@@ -93,7 +94,8 @@ class CachedPicture(LazyPicture):
         return None
 
     def _decode_and_keep(self, footprint: Footprint) -> np.ndarray:
-        decoded, halvings = self.decoded(), footprint.halvings
+        loaded, halvings = self.loaded(), footprint.halvings
+        decoded = loaded.whole() if isinstance(loaded, LazyPicture) else loaded
         if self._cache.is_full:
             return pictures.halved_part(decoded, halvings, footprint.region)
         region = self._region_to_keep(footprint)

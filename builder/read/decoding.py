@@ -1,14 +1,18 @@
 """From a located row to its values."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ..codecs import registry
+import numpy as np
+
+from ..codecs import images, jpeg, png, registry
 from ..codecs.fields import Picker
 from ..codecs.registry import Codec
 from ..errors import DamagedError, DecodeError, LimitError, MissingError, SetupError
 from ..geometry.pictures import LazyPicture
 from ..rows.columns import Column
+from ..rows.crop_steps import CropStep, crop_rows
 from ..rows.cropped_rows import LazyColumn
 from ..rows.locations import Fetch, Location, Member, Row, SharedList
 from ..shards.shard import Shard
@@ -38,6 +42,8 @@ def value(member: Member, fetch: Fetch, files: OpenFiles) -> Any:
         return parsed(member, files[key], column.inside)
     if cache and cache.cache.pixels and codec.name in ("image", "exr"):
         return _through_cache(member, codec, fetch, cache)
+    if type(column) is LazyColumn:
+        return _picture(member, codec, fetch)
     return parsed(member, codec.decode, fetch(shard, number))
 
 
@@ -75,10 +81,56 @@ def row(location: Location, fetch: Fetch, value: Callable[[Member, Fetch, OpenFi
     return decoded
 
 
+def rows(located: Sequence[tuple[Location, Fetch]]) -> list[Row]:
+    """`row` for each, but with their crops made together, which is faster. An error may not name its row."""
+    decoded = [row(Location(location.row), fetch) for location, fetch in located]
+    all_steps = [location.steps for location, _ in located]
+    for depth in range(max(map(len, all_steps), default=0)):
+        crops = []
+        for position, steps in enumerate(all_steps):
+            if depth >= len(steps):
+                continue
+            step = steps[depth]
+            if type(step) is CropStep:
+                crops.append((step, decoded[position]))
+            else:
+                decoded[position] = step(decoded[position])
+        crop_rows(crops)
+    return decoded
+
+
+def can_wait(location: object) -> bool:
+    """Whether a row holds no decoded picture before its crop, so that `rows` can take many such at once."""
+    if type(location) is not Location:
+        return False
+    return all(step.plan.is_light for step in location.steps if type(step) is CropStep)
+
+
+class _EncodedPicture(LazyPicture):
+    """A JPEG or PNG file that has been read. It keeps no pixels, so a whole batch of these is small."""
+
+    def __init__(self, member: Member, data: bytes) -> None:
+        self._member, self._data = member, data
+        dtype, self.shape = parsed(member, images.describe, data)
+        self.dtype = np.dtype(dtype)
+
+    def whole(self) -> np.ndarray:
+        pixels: np.ndarray = parsed(self._member, images.decode, self._data)
+        return pixels
+
+
+def _picture(member: Member, codec: Codec, fetch: Fetch) -> Any:
+    """The file's value, or for a crop a `LazyPicture` if the file tells its size at no cost."""
+    data = fetch(member.shard, member.number)
+    if type(member.column) is LazyColumn and codec.name == "image" and data.startswith((jpeg.START, png.START)):
+        return _EncodedPicture(member, data)
+    return parsed(member, codec.decode, data)
+
+
 def _through_cache(member: Member, codec: Codec, fetch: Fetch, cache: SetCache) -> Any:
     shard, number, column = member
     name = f"{shard.content_key(number)} {codec.name} {registry.decoder_version()}"
-    picture = cached_pictures.open_picture(cache, name, lambda: parsed(member, codec.decode, fetch(shard, number)))
+    picture = cached_pictures.open_picture(cache, name, functools.partial(_picture, member, codec, fetch))
     if isinstance(picture, LazyPicture) and type(column) is not LazyColumn:
         return picture.whole()
     return picture

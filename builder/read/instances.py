@@ -1,8 +1,8 @@
 """A row for each person or animal. Making the table reads the keypoints and boxes, to count them."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,6 +69,12 @@ class Instances(Changing):
     def _items(self) -> str | None:
         return self.parent.kind.items
 
+    @lazy
+    def _steps(self) -> list[Callable[[Row], Row]]:
+        """For each part, the step that picks a row's instance."""
+        picks = [functools.partial(_pick_instance, list(map(_Picked.of, part.roles))) for part in self._bindings.parts]
+        return [functools.partial(bindings.change_items, pick, self._items, self._changed) for pick in picks]
+
     @property
     def kind(self) -> RowKind:
         return self.parent.kind if self._items else RowKind.INSTANCE
@@ -89,8 +95,7 @@ class Instances(Changing):
         row["instance"] = self._positions.array.item(number)
         if self._changed.keys().isdisjoint(row):
             return Location(row, steps)
-        pick = functools.partial(_pick_instance, self._bindings.roles_of(parent_number))
-        return Location(row, (*steps, functools.partial(bindings.change_items, pick, self._items, self._changed)))
+        return Location(row, (*steps, self._steps[self._bindings.part_number(parent_number)]))
 
     def content(self) -> tuple[Any, ...]:
         return super().content(), repr(self.given)
@@ -122,18 +127,32 @@ def _positions_of_instances(views: list[Row], all_roles: list[ResolvedRoles]) ->
     return [position for position, is_crowd in enumerate(zip(*flags, strict=True)) if not any(is_crowd)]
 
 
-def _pick_instance(all_roles: list[ResolvedRoles], view: Row) -> None:
+class _Picked(NamedTuple):
+    """The fields of one geometry that an instance has its own item of."""
+
+    everything: ResolvedRoles
+    arrays: ResolvedRoles
+    per_instance: ResolvedRoles
+
+    @classmethod
+    def of(cls, resolved: ResolvedRoles) -> "_Picked":
+        return cls(resolved, resolved.only(roles.WITH_INSTANCES), resolved.only(("per_instance",)))
+
+
+def _pick_instance(geometries: list[_Picked], view: Row) -> None:
     position = view["instance"]
-    for resolved in all_roles:
-        stacked = shapes.with_instances(resolved.only(roles.WITH_INSTANCES).arrays(view))
-        picked = {key: array[position, ...] for key, array in stacked.items() if position < len(array)}
-        count = next(map(len, stacked.values()), None)
-        if len(picked) < len(stacked):
-            raise UsageError(f"A view of {view['key']} has {count} instances, and another has more.")
-        for key, value in resolved.only(("per_instance",)).values(view).items():
+    for resolved, with_instances, per_instance in geometries:
+        picked, count = {}, None
+        for key, array in shapes.with_instances(with_instances.arrays(view)).items():
+            count = len(array)
+            if position >= count:
+                raise UsageError(f"A view of {view['key']} has {count} instances, and another has more.")
+            picked[key] = array[position, ...]
+        for key, value in per_instance.values(view).items():
             if value is None:
                 continue
-            length = len(value) if isinstance(value, list) or np.ndim(value) else 0
+            has_items = isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim > 0)
+            length = len(value) if has_items else 0
             if length <= position or count not in (None, length):
                 field = resolved.geometry.fields()[key]
                 raise UsageError(f"In {view['key']}, {field} does not have an item for each instance.")

@@ -1,5 +1,6 @@
 """`ShardReader`: rows by number or by key, straight from the tars."""
 
+import contextlib
 import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ..codecs.registry import Decoders
-from ..errors import UsageError, warn
+from ..errors import ShardError, UsageError, warn
 from ..format import schema as schemas
 from ..geometry.crops import Cropper
 from ..geometry.declaration import Geometry
@@ -35,6 +36,8 @@ from .read_ahead import ahead_of_workers
 if TYPE_CHECKING:
     import PIL.Image
     import pyarrow
+
+_CROPPED_TOGETHER = 32
 
 
 class ShardReader:
@@ -265,12 +268,23 @@ class ShardReader:
     def _untransformed(self, items: Sequence[int], epoch: int) -> list[tuple[int, Row]]:
         """The rows that can be read, each after its position in `items`."""
         items, watch = list(items), self._cache_watch
-        rows = list(self._skipper.good(self._fetched(items, epoch), decoding.row))
+        fetched = list(self._fetched(items, epoch))
+        rows: list[tuple[int, Row]] = []
+        for start in range(0, len(fetched), _CROPPED_TOGETHER):
+            rows += self._decoded_together(fetched[start : start + _CROPPED_TOGETHER])
         self._skipper.report()
         watch.note_rows(len(items))
         if items and not rows:
             return [(0, self._decoded(items[:1], epoch)[0])]  # No batch can be empty, so this raises the fault.
         return rows
+
+    def _decoded_together(self, fetched: list[fetching.Fetched]) -> Iterable[tuple[int, Row]]:
+        """After any fault, the rows are made again one by one, so that it is raised or skipped with its own row."""
+        located: list[Any] = [(location, fetch) for _, location, fetch in fetched if decoding.can_wait(location)]
+        if len(located) == len(fetched) and self.row_table.is_cropped:
+            with contextlib.suppress(ShardError):
+                return zip((position for position, _, _ in fetched), decoding.rows(located), strict=True)
+        return self._skipper.good(fetched, decoding.row)
 
     def __iter__(self) -> Iterator[Any]:
         self._check_joints()

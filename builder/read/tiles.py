@@ -22,6 +22,8 @@ Read = Callable[[int, int], bytes]  # From an offset and a size to bytes of the 
 MOST_AXES = 4
 _LAYOUT = struct.Struct(f"<8sB{MOST_AXES}IBI4I2I?")
 _PLAIN_SIDE, _COMPRESSED_SIDE = 64, 512
+# The tiles of a narrow region are stripes as wide as itself. One read of a few more bytes is quicker than many reads.
+_WIDEST_STRIPE, _STRIPE_HEIGHT = 640, 32
 _WORTH_COMPRESSING = 0.6
 _SAMPLED_ROWS = 8
 
@@ -74,10 +76,30 @@ class Tiles(NamedTuple):
         picture = allocate(shape, self.dtype)
         rows = picture.reshape(shape[0], -1).view(np.uint8)
         pixel_bytes = rows.shape[1] // shape[1]
+        are_stripes = not self.is_compressed and self.tile_width == self.region.right - self.region.left
+        fill = self._fill_from_stripes if are_stripes else self._fill_from_tiles
+        return picture if fill(read, footprint, rows, pixel_bytes) else None
+
+    def _fill_from_stripes(self, read: Read, footprint: Footprint, rows: np.ndarray, pixel_bytes: int) -> bool:
+        """`rows` has the bytes of each row of the picture."""
+        left, top, right, bottom = footprint.region
+        first, skipped_rows = divmod(top - self.region.top, self.tile_height)
+        count = (bottom - 1 - self.region.top) // self.tile_height + 1 - first
+        row_bytes = self.tile_width * pixel_bytes
+        stored = self._checked(read, first, count, self.tile_height * row_bytes)
+        if stored is None:
+            return False
+        out = rows[top:bottom, left * pixel_bytes : right * pixel_bytes]
+        start = skipped_rows * row_bytes + (left - self.region.left) * pixel_bytes
+        out[:] = np.ndarray(out.shape, np.uint8, stored, start, (row_bytes, 1))
+        return True
+
+    def _fill_from_tiles(self, read: Read, footprint: Footprint, rows: np.ndarray, pixel_bytes: int) -> bool:
+        """In each band of tiles, those under the footprint are one run."""
         read_run = self._read_compressed if self.is_compressed else self._read_plain
         left, top, right, _ = self.region
         height, width = self.tile_height, self.tile_width
-        across = -(-(right - left) // width)
+        across = math.ceil((right - left) / width)
         for band in range((footprint.region.top - top) // height, (footprint.region.bottom - 1 - top) // height + 1):
             y = top + band * height
             start, stop = footprint.columns(y, y + height)
@@ -85,15 +107,20 @@ class Tiles(NamedTuple):
                 first, end = (start - left) // width, (stop - 1 - left) // width + 1
                 out = rows[y : y + height, (left + first * width) * pixel_bytes : (left + end * width) * pixel_bytes]
                 if not read_run(read, band * across + first, end - first, width * pixel_bytes, out):
-                    return None
-        return picture
+                    return False
+        return True
+
+    def _checked(self, read: Read, number: int, count: int, size: int) -> memoryview | None:
+        """The bytes of some plain tiles that follow each other, or None if one is damaged."""
+        stored = memoryview(read(self.body_offset + number * size, count * size))
+        checksums = [checksum(stored[start : start + size]) for start in range(0, count * size, size)]
+        return stored if checksums == self.table[number : number + count].tolist() else None
 
     def _read_plain(self, read: Read, number: int, count: int, row_bytes: int, out: np.ndarray) -> bool:
         """Copy neighbouring tiles into `out`, which is smaller than they are where the picture ends."""
         size = self.tile_height * row_bytes
-        stored = memoryview(read(self.body_offset + number * size, count * size))
-        checksums = [checksum(stored[start : start + size]) for start in range(0, count * size, size)]
-        if checksums != self.table[number : number + count].tolist():
+        stored = self._checked(read, number, count, size)
+        if stored is None:
             return False
         height, out_bytes = out.shape
         side_by_side = np.ndarray((height, count, row_bytes), np.uint8, stored, 0, (row_bytes, size, 1))
@@ -137,8 +164,12 @@ def encode(
     """An entry for `EntryLog.append`, and the size of its head. `pixels` are those of the region."""
     is_compressed = compresses_well(pixels)
     height, width = pixels.shape[:2]
-    longest = _COMPRESSED_SIDE if is_compressed else _PLAIN_SIDE
-    tile_height, tile_width = _tile_side(height, longest), _tile_side(width, longest)
+    if is_compressed:
+        tile_height, tile_width = _tile_side(height, _COMPRESSED_SIDE), _tile_side(width, _COMPRESSED_SIDE)
+    elif width <= _WIDEST_STRIPE:
+        tile_height, tile_width = _tile_side(height, _STRIPE_HEIGHT), width
+    else:
+        tile_height, tile_width = _tile_side(height, _PLAIN_SIDE), _tile_side(width, _PLAIN_SIDE)
     axes = (*shape, *[0] * (MOST_AXES - len(shape)))
     layout = _LAYOUT.pack(
         pixels.dtype.str.encode(), len(shape), *axes, halvings, halver, *region, tile_height, tile_width, is_compressed
@@ -156,9 +187,11 @@ def encode(
     stored = np.empty(SEAL_BYTES + head_size + down * across * tile_height * row_bytes, np.uint8)
     tiles = stored[SEAL_BYTES + head_size :].reshape(down, across, tile_height, row_bytes)
     checksums: list[int] = []
-    for band, band_tiles in enumerate(tiles):
-        _cut(rows[band * tile_height : (band + 1) * tile_height], band_tiles)
-        checksums += map(checksum, band_tiles)
+    bands = tiles.reshape(1, 1, down * tile_height, row_bytes) if across == 1 else tiles  # Stripes are cut at once.
+    band_height = bands.shape[2]
+    for number, band in enumerate(bands):
+        _cut(rows[number * band_height : (number + 1) * band_height], band)
+        checksums += map(checksum, band.reshape(-1, tile_height * row_bytes))
     stored.data[SEAL_BYTES : SEAL_BYTES + head_size] = layout + np.array(checksums, np.uint64).tobytes()
     return stored, head_size
 

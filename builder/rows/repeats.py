@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .cropped_rows import CropStep
+from .crop_steps import CropStep
 from .locations import Location
 
 T = TypeVar("T")

@@ -35,6 +35,8 @@ _SET_FOLDER = re.compile(f"({_PREFIX}|{_OLD_PREFIX})([0-9a-f]{{16}})")
 # A reader on a machine that has died cannot be told from a live one, so it protects its set only for so long.
 _LONGEST_IDLE_SECONDS = 7 * 24 * 3600
 _MEASURED_REFUSALS = 64
+# No disk takes so many bytes in so short a time. A cache that had this much room need not be measured again yet.
+_ROOMY_BYTES, _ROOMY_SECONDS = 4_000_000_000, 0.1
 
 
 class CachedSet(NamedTuple):
@@ -180,7 +182,8 @@ class SetCache(Entries):
         self.refusals = 0
         self.lacks_room = False  # Whether the limit was the cause of a refusal.
         self._ledger = os.path.join(self.folder, _LEDGER)
-        self._opened_at, self._touched_at, self._refused_at = time.time(), 0.0, 0.0
+        self._opened_at = time.time()
+        self._touched_at = self._refused_at = self._roomy_at = 0.0
         self._release: weakref.finalize | None = None
         self._first_claim: str | None = None
 
@@ -262,6 +265,10 @@ class SetCache(Entries):
     def _admit(self, size: int) -> bool:
         # The index and the ledger itself take a little for each entry too.
         blocks = (size + size // _BLOCK + 64) // _BLOCK + 1
+        if time.time() - self._roomy_at < _ROOMY_SECONDS and size < _ROOMY_BYTES // 100:
+            with contextlib.suppress(FileNotFoundError):  # The cache has been cleared.
+                self._count(blocks)
+                return True
         has_data = os.path.exists(os.path.join(self.folder, entry_log.DATA))
         is_new = not os.path.exists(self._ledger)
         if is_new:
@@ -271,13 +278,16 @@ class SetCache(Entries):
         if self._make_room(blocks * _BLOCK):
             if is_new:
                 self._start_folder()
-            with open(self._ledger, "ab", buffering=0) as ledger:
-                ledger.write(bytes(blocks))
+            self._count(blocks)
             if self._make_room(0):  # Another process may have taken the same room.
                 return True
         self.lacks_room = True
         self._note_refusal()
         return False
+
+    def _count(self, blocks: int) -> None:
+        ledger = LocalFile(os.open(self._ledger, os.O_WRONLY | os.O_APPEND))
+        os.write(ledger.descriptor, bytes(blocks))
 
     def _note_refusal(self) -> None:
         self.refusals += 1
@@ -295,6 +305,8 @@ class SetCache(Entries):
             return False
         usage = _usage(self.cache.folder)
         excess = sum(each.bytes for each in usage) + size - self.cache.limit
+        if excess < -_ROOMY_BYTES:
+            self._roomy_at = time.time()
         for other in usage:
             if excess <= 0:
                 break

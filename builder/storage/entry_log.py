@@ -64,7 +64,7 @@ class EntryLog:
     """The entries in one folder. A key may have several. No failure to read one is an error."""
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self._data_path, self._index_path = os.path.join(folder, DATA), os.path.join(folder, INDEX)
         self._snapshot: _Snapshot | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class EntryLog:
         return snapshot
 
     def _opened(self) -> _Snapshot:
-        index, data = (LocalFile.open(os.path.join(self._folder, name)) for name in (INDEX, DATA))
+        index, data = LocalFile.open(self._index_path), LocalFile.open(self._data_path)
         return _Snapshot(index, data, 0, memoryview(b"").cast("q"), np.empty((0, 3), np.int64), {})
 
     def read(self, offset: int, size: int) -> bytes:
@@ -129,12 +129,12 @@ class EntryLog:
         """
         buffer = memoryview(stored)
         buffer[:SEAL_BYTES] = xxhash.xxh3_64_digest(buffer[SEAL_BYTES : SEAL_BYTES + head_size], key.seed)
-        data = LocalFile(os.open(os.path.join(self._folder, DATA), _APPEND, 0o666))
+        data = LocalFile(os.open(self._data_path, _APPEND, 0o666))
         if os.write(data.descriptor, buffer) < len(buffer):
             raise OSError("The disk is full.")
         offset = os.lseek(data.descriptor, 0, os.SEEK_CUR) - len(buffer)
         record = _RECORD.pack(key.hash, offset, head_size, len(buffer) - SEAL_BYTES - head_size)
-        index = LocalFile(os.open(os.path.join(self._folder, INDEX), _APPEND, 0o666))
+        index = LocalFile(os.open(self._index_path, _APPEND, 0o666))
         # A record that was cut short is filled up, or all later ones would be out of step.
         os.write(index.descriptor, bytes(-index.size % _RECORD.size) + record)
 

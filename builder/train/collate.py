@@ -12,6 +12,7 @@ from ..naming.layouts import RESERVED
 
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]  # Gives the uninitialised array of a batch.
 _NUMBERS = (np.ndarray, np.generic, int, float)
+_dtype_and_shape = operator.attrgetter("dtype", "shape")
 _SHARED_BYTES = 1 << 16  # A tensor in shared memory costs a file, so smaller ones leave a worker through its pipe.
 
 
@@ -147,6 +148,9 @@ def _stack_field(
     name: str, values: list[Any], shape: tuple[int, ...], present: dict[str, Any], allocate: Allocate
 ) -> Any:
     """The values of one column or key as one array of `shape` items if they can be. Its mask goes into `present`."""
+    if set(map(type, values)) == {np.ndarray} and _are_alike(values):  # This is the usual case.
+        present[name] = np.ones(shape, bool)
+        return _stack_arrays(values, shape, values[0], allocate)
     present[name] = np.array([value is not None for value in values]).reshape(shape)
     real = [value for value in values if value is not None]
     torch = sys.modules.get("torch")
@@ -169,7 +173,7 @@ def _stack_field(
 
 
 def _are_alike(arrays: list[Any]) -> bool:
-    return len({(array.dtype, array.shape) for array in arrays}) == 1
+    return len(set(map(_dtype_and_shape, arrays))) == 1
 
 
 def _stack_arrays(values: list[Any], shape: tuple[int, ...], like: np.ndarray, allocate: Allocate) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import io
 import itertools
 import math
@@ -196,6 +197,7 @@ class _Unpickler(pickle.Unpickler):
 
 def _work(reader: ShardReader, pipe: Connection, buffers: list[Any]) -> None:
     die_with_parent()
+    gc.freeze()  # The collector need not walk what was inherited, which would also copy its pages.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller, which then stops the workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch = sys.modules.get("torch")
