@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import link
 
-SUITES = ("photos", "renders", "reading", "packing", "remote", "recordio", "coco", "growth")
+SUITES = ("photos", "renders", "reading", "packing", "remote", "upload", "tables", "recordio", "coco", "growth")
 
 
 def main():

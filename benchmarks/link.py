@@ -1,10 +1,14 @@
 """The Hub stand-in of the tests behind a slow link, in a process of its own."""
 
 import multiprocessing
+import sys
+from pathlib import Path
 
-from hub_stand_in import Hub, environment
+sys.path.append(str(Path(__file__).parents[1] / "tests"))  # Another package may have taken the name `tests`.
 
-__all__ = ["BYTES_A_SECOND", "Link", "environment"]
+from hub_stand_in import TOKEN, Hub, environment
+
+__all__ = ["BYTES_A_SECOND", "TOKEN", "Link", "environment"]
 
 DELAY, BYTES_A_SECOND = 0.03, 200e6 / 8
 
@@ -19,8 +23,12 @@ class Link:
         self._pipe.send((repo_id, folder))
         self._pipe.recv()
 
+    def forget(self):
+        self._pipe.send("forget")
+        self._pipe.recv()
+
     def traffic(self):
-        """The requests since the last call, each with the bytes of its answer."""
+        """The requests since the last call, each with the bytes of its body and of its answer."""
         self._pipe.send(None)
         return self._pipe.recv()
 
@@ -29,8 +37,11 @@ def _serve(pipe):
     hub = Hub(DELAY, BYTES_A_SECOND)
     pipe.send(hub.url)
     while True:
-        if asked := pipe.recv():
+        asked = pipe.recv()
+        if asked == "forget":
+            hub.reset()
+        elif asked:
             for content, _ in hub.put(*asked).files().values():
                 hub.oid(content)
-        pipe.send([(each.line, each.sent) for each in hub.seen])
+        pipe.send([(each.line, each.sent + each.received) for each in hub.seen])
         hub.seen.clear()

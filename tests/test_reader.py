@@ -138,7 +138,7 @@ def test_readers_are_safe_across_threads_and_processes(shards, expected, how):
 
 def test_a_reader_pickles_small_and_refuses_a_set_that_changed(shards):
     data = pickle.dumps(ps.ShardReader(shards).partition([0.5, 0.5])[0])
-    assert len(data) < 1000
+    assert len(data) < 1000 + len(str(shards))
     renders.make("more", [6])
     ps.pack("more", shards)
     with pytest.raises(ps.ConflictError, match="has changed since"):

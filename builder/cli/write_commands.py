@@ -53,7 +53,7 @@ def add_packing(parser: Parser, layout: str = "tree") -> None:
     example = "rgb='{pose}/{view}.png'"
     parser.pairs("--pattern", f"as in {example}, once for each modality", "MODALITY=TEMPLATE", example)
     flags.add_taken_ids(parser)
-    text = "of shards, pack only these rows; repeat a field for several values"
+    text = "of shards, pack only these rows; a value may be a range, as in pose_id=0-9; repeat a field for several"
     parser.pairs("--where", text, "FIELD=VALUE", "npz.species=dog")
     flags.add_scheduler(parser)
 

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import datasets
+import numpy as np
 
 from .. import __version__
 from ..codecs import registry
 from ..errors import ShardError, UsageError, abbreviate, one_of, warn
 from ..read.reader import ShardReader
 from ..rows.locations import Row
-from ..rows.row_table import RowTable
+from ..rows.row_table import RowTable, Subset
 from ..shards import shard_set as shard_sets
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
@@ -106,6 +107,8 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
             streams = {self._data.sets[0].split: stream}
         else:
             streams = splits.streams(self._data, self.config, dl_manager.iter_archive, self._caching)
+        if self.config.row_ranges:
+            streams = {name: self._sliced(name, stream) for name, stream in streams.items()}
         if self._makes_features:
             self.info.features = next(iter(streams.values())).encoder.features
         self._writer_batch_size = self._writer_batch_size or splits.rows_a_batch(streams.values())
@@ -113,6 +116,18 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
             datasets.SplitGenerator(name, {"stream": stream, "units": stream.units()})
             for name, stream in streams.items()
         ]
+
+    def _sliced(self, split: str, stream: TableStream) -> TableStream:
+        runs = [np.arange(start, end) for name, start, end in self.config.row_ranges if name == split]
+        return dataclasses.replace(stream, table=Subset(stream.table, np.concatenate(runs)))
+
+    def split_lengths(self) -> dict[str, int] | None:
+        """The rows of each chosen split, if they are known before any is read, and can be read one by one."""
+        if self.config.on_bad_files != "error":
+            return None
+        if isinstance(self._data, RowTable):
+            return {self._data.sets[0].split: len(self._data)}
+        return splits.lengths(self._data, self.config)
 
     def _generate_examples(self, stream: TableStream, units: list[Any]) -> Iterator[tuple[str, Row]]:
         """The rows for the Arrow cache. A stream goes through `_get_examples_iterable_for_split` instead."""
@@ -150,8 +165,11 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
 
     def as_dataset(self, *arguments: Any, **options: Any) -> Any:
         """As in `datasets`, with a warning if the cache lacks rows that `on_bad_files` left out."""
-        if isinstance(self._data, RowTable):
-            expected: int | None = len(self._data)
+        expected: int | None
+        if self.config.row_ranges:
+            expected = sum(end - start for _, start, end in self.config.row_ranges)
+        elif isinstance(self._data, RowTable):
+            expected = len(self._data)
         else:
             expected = splits.expected_rows(self._data, self.config)
         cached = sum(split.num_examples for split in (self.info.splits or {}).values())

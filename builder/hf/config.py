@@ -9,6 +9,7 @@ from ..rows.options import ReadOptions
 from ..rows.row_table import RowTable
 from ..train.dealing import Even
 from .encoded_rows import RowEncoder
+from .slices import RowRanges
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,6 +22,7 @@ class PoseShardsConfig(datasets.BuilderConfig, ReadOptions):
     shuffle: int | None = None
     even: Even = None
     splits: tuple[str, ...] | None = None  # Only these are prepared.
+    row_ranges: RowRanges | None = None  # Only these rows of them are prepared.
     identity: str = ""  # It changes with the data, the decoders and the package, and so renews the cache.
 
     def check(self) -> None:

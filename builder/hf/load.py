@@ -17,6 +17,7 @@ from ..rows.skeleton_rows import warn_of_mixed_joints
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
 from ..storage.source import is_hub_id, locate
+from . import slices
 from .builder import ShardBuilder
 
 _SCRIPT = "pose_shards.py"
@@ -116,7 +117,7 @@ def load_dataset(
         path: A folder, a tar, a Hub id, a URL or a reader, or "pose_shards.py" with `data_dir`. A reader is one split.
         name: The config: "merged", or "per_shard" for a split for each tar.
         data_dir: A folder inside `path`, or the shards for "pose_shards.py".
-        split: As in `datasets`. Only the splits that it names are fetched and prepared.
+        split: As in `datasets`. Only the splits that it names, and of a slice only its rows, are fetched.
         streaming: Read rows as they are asked for, and make no Arrow cache.
         rows: As for `ShardReader`, like `columns`, `decode`, `decoders`, `views`, `seed`, `on_bad_files`, `cache`,
             `revision`, `token` and `storage_options`.
@@ -153,18 +154,41 @@ def load_dataset(
             unused.append("name")
         _check_reader(path, unused)
         warn_of_mixed_joints(path.row_table)
-        builder = _builder(data_dir=path, **options)
+        options["data_dir"] = path
         split = split or path.row_table.sets[0].split
     else:
         # The Arrow cache is found by the set's manifests, so those are kept beside it for a run that is offline.
         beside = os.path.join(cache_dir or datasets.config.HF_DATASETS_CACHE, "pose_shards_sources")
         memory = None if streaming or "://" in beside else Cache(beside)
         source = locate(_source(path, data_dir), revision, token, storage_options, as_cache(cache), memory)
-        builder = _builder(config_name=name, data_dir=source, splits=_split_names(split), **options)
+        options |= {"config_name": name, "data_dir": source, "splits": _split_names(split)}
+    builder = _builder(**options)
     if streaming:
         return _stream(builder, split)
-    builder.download_and_prepare(**changed("num_proc", "download_mode", "verification_mode", "download_config"))
-    return builder.as_dataset(split, in_memory=bool(keep_in_memory))
+    preparing = changed("num_proc", "download_mode", "verification_mode", "download_config")
+    needed = _needed_slices(builder, split)
+    if needed is None:
+        builder.download_and_prepare(**preparing)
+        return builder.as_dataset(split, in_memory=bool(keep_in_memory))
+    builder = _builder(**options, row_ranges=needed.row_ranges)
+    builder.download_and_prepare(**preparing)
+
+    def sliced(expression: Any) -> datasets.Dataset:
+        rows = builder.as_dataset(needed.in_cache(expression), in_memory=bool(keep_in_memory))
+        return datasets.Dataset(rows.data, rows.info, expression)
+
+    return slices.map_expressions(sliced, split)
+
+
+def _needed_slices(builder: ShardBuilder, split: Any) -> slices.Slices | None:
+    """The rows to prepare, if those are fewer than all. A cache of the whole splits serves any slice."""
+    if not slices.has_slice(split) or os.path.isdir(builder.cache_dir):
+        return None
+    lengths = builder.split_lengths()
+    if lengths is None or not lengths.keys() >= set(_split_names(split) or ["all"]):
+        return None
+    needed = slices.Slices(split, lengths)
+    return needed if needed.saves_rows and not needed.has_empty_piece else None
 
 
 def _is_default(value: Any, default: Any) -> bool:

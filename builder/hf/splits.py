@@ -119,6 +119,15 @@ def _first_readable(
     return [], None, []
 
 
+def lengths(shard_set: ShardSet, config: PoseShardsConfig) -> dict[str, int] | None:
+    """The rows of each chosen split, if all its tars have an index and can be read by offset."""
+    splits = _chosen_splits(shard_set, config)
+    if not all(shard.entry and not shard.entry.compressed for shard in _all_shards(splits)):
+        return None
+    template = _table(shard_set, config, [])
+    return {name: len(template.with_shards(shards, name).with_views()) for name, shards in splits.items()}
+
+
 def expected_rows(shard_set: ShardSet, config: PoseShardsConfig) -> int | None:
     """How many rows the chosen splits have, if the manifests tell."""
     shards = _all_shards(_chosen_splits(shard_set, config))

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ..rows.row_table import RowKind, RowTable, Subset
 from ..rows.skipping import Skipper
 from . import scanning
 
+_RANGE = re.compile(r"\s*([0-9]{1,18})\s*-\s*([0-9]{1,18})\s*")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -43,7 +44,7 @@ class Label:
 
 
 class Typed(str):
-    """A value from the command line, which stands for the number that it spells where the field holds numbers."""
+    """A value from the command line. Where the field holds numbers, it stands for one, or for a range such as 0-9."""
 
 
 def text_of(value: Any) -> str:
@@ -90,18 +91,36 @@ def row_values(table: RowTable, field: str, epoch: int, skipper: Skipper) -> tup
     return numbers, values
 
 
+class _Coded(NamedTuple):
+    """A field's values in a form that lets a query look at each distinct one once."""
+
+    numbers: np.ndarray  # The rows that can be read.
+    values: list[Any]
+    positions: np.ndarray  # For each of those rows, the position of its value.
+
+
+def _coded(table: RowTable, field: str, epoch: int, skipper: Skipper) -> _Coded:
+    distinct = scanning.distinct_values(table, field)
+    if distinct:
+        return _Coded(np.arange(len(table)), *distinct)
+    numbers, values = row_values(table, field, epoch, skipper)
+    return _Coded(numbers, values, np.arange(len(numbers)))
+
+
 def grouped(table: RowTable, field: str, epoch: int, skipper: Skipper) -> tuple[np.ndarray, list[str], np.ndarray]:
     """The rows that can be read, the distinct values of a field as text, and each row's position among those."""
-    numbers, values = row_values(table, field, epoch, skipper)
+    numbers, values, positions = _coded(table, field, epoch, skipper)
+    used, first_rows = np.unique(positions, return_index=True)
     groups: dict[str, int] = {}
-    group_of_row = []
-    for number, value in zip(numbers.tolist(), values, strict=True):
+    group_of_value = np.zeros(len(values), np.int64)
+    for first_row, position in sorted(zip(first_rows.tolist(), used.tolist(), strict=True)):
+        value = values[position]
         if value is None or isinstance(value, dict):
-            key = table.identify(number).key
+            key = table.identify(int(numbers[first_row])).key
             raise UsageError(f"{key} has no single value of {field}, so it fits no group. Leave it out with where().")
         text = repr(value) if type(value) is str else text_of(value)
-        group_of_row.append(groups.setdefault(text, len(groups)))
-    return numbers, list(groups), np.array(group_of_row, np.int64)
+        group_of_value[position] = groups.setdefault(text, len(groups))
+    return numbers, list(groups), group_of_value[positions]
 
 
 def label_field(table: RowTable) -> str:
@@ -168,7 +187,7 @@ def _warn_of_small_parts(places: np.ndarray, edges: list[float], fractions: Sequ
 
 def with_label(table: RowTable, label: Any, epoch: int, skipper: Skipper) -> Subset:
     label, field = as_python(label), label_field(table)
-    numbers, labels = row_values(table, field, epoch, skipper)
+    numbers, labels, positions = _coded(table, field, epoch, skipper)
     dimensions = {np.ndim(stored) for stored in labels if stored is not None}
     if np.asarray(label).dtype.kind not in "biuf" or (dimensions and np.ndim(label) not in dimensions):
         raise UsageError(
@@ -177,7 +196,9 @@ def with_label(table: RowTable, label: Any, epoch: int, skipper: Skipper) -> Sub
         )
     text = text_of(label)
     mask = np.array([stored is not None and text_of(stored) == text for stored in labels], bool)
-    return Subset(table, numbers[mask], Label(text), _is_ambiguous(table, field) or len(numbers) < len(table))
+    return Subset(
+        table, numbers[mask[positions]], Label(text), _is_ambiguous(table, field) or len(numbers) < len(table)
+    )
 
 
 def where(
@@ -191,8 +212,9 @@ def where(
         raise UsageError("where takes a dict from fields to values, or a function of a row and its columns=.")
     # What the indexes can answer comes first, so that fewer files are read for the rest.
     for field in sorted(condition, key=lambda field: field not in (*table.fixed, "label")):
-        numbers, values = row_values(table, field, epoch, skipper)
-        table = Subset(table, numbers[_matching(field, values, _choices(field, condition[field]))])
+        numbers, values, positions = _coded(table, field, epoch, skipper)
+        is_match = _matching(field, values, _choices(field, condition[field]))
+        table = Subset(table, numbers.take(np.flatnonzero(is_match.take(positions))))
     return table
 
 
@@ -212,6 +234,8 @@ def _choices(field: str, wanted: Any) -> list[Any]:
 
 def _matching(field: str, values: list[Any], choices: list[Any]) -> np.ndarray:
     accepted_by_type: dict[Any, set[Any]] = {}
+    spans = [_RANGE.fullmatch(choice) for choice in choices if isinstance(choice, Typed)]
+    ranges = [(int(span[1]), int(span[2])) for span in spans if span]
     mask = np.zeros(len(values), bool)
     for position, value in enumerate(values):
         is_array = isinstance(value, (np.ndarray, np.generic))
@@ -224,6 +248,8 @@ def _matching(field: str, values: list[Any], choices: list[Any]) -> np.ndarray:
         if stored_type not in accepted_by_type:
             accepted_by_type[stored_type] = {_as_stored(choice, plain, stored_type) for choice in choices}
         mask[position] = plain in accepted_by_type[stored_type]
+        if ranges and type(plain) in (int, float):
+            mask[position] |= any(low <= plain <= high for low, high in ranges)
     if not mask.any():
         _refuse_other_type(field, values, choices)
     return mask

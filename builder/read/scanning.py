@@ -1,42 +1,92 @@
-"""A few fields of every row, read without the rest of the row."""
+"""A few fields of every row: from the table of small fields where it has them, and else from the tars."""
 
-import functools
-import itertools
-import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import xxhash
 
-from ..codecs import fields as inside
-from ..codecs import npy, registry
 from ..errors import UsageError
-from ..rows.columns import Column, resolve
-from ..rows.locations import Fetch, Location, Member, Row
-from ..rows.row_table import RowTable
+from ..rows.columns import resolve
+from ..rows.locations import Row
+from ..rows.row_table import RowTable, Subset
 from ..rows.skipping import Skipper
-from ..storage.cache import SetCache
+from ..rows.table_lookup import Wanted
 from ..storage.progress import progress_bar
-from . import decoding, fetching
-from .decoding import OpenFiles
+from .tar_scan import Field, Rows, TarScan, part_of_name, resolve_field
 
-_FRAME_NAME = re.compile(r"(?P<sequence>.+)/(?P<frame>[0-9]{1,18})", re.DOTALL)
-_CACHED_ROWS = 4096
-_ROWS_A_PROGRESS_STEP = 256
-
-_Run = list[tuple[int, Row]]  # Rows, each after its number.
+_ROWS_A_BLOCK = 32768
 
 
-def rows(table: RowTable, fields: Mapping[str, str], epoch: int, skipper: Skipper) -> Iterator[tuple[int, Row]]:
+def rows(
+    table: RowTable, fields: Mapping[str, str], epoch: int, skipper: Skipper, progress: bool | None = None
+) -> Iterator[tuple[int, Row]]:
     """Each row's number, and the row with just these fields, by the names given. Bad rows go to the skipper."""
-    scan = _Scan(table, fields, epoch, skipper)
-    with progress_bar("Scanning", "row", len(table), delay=0.5) as bar:
-        for run in scan.runs():
+    resolved = [
+        resolve_field(table, name, field) for name, field in ({name: name for name in table.fixed} | {**fields}).items()
+    ]
+    has_table = any(stored.manifest.table for stored in table.sets)
+    runs = (
+        _runs_with_table(table, resolved, epoch, skipper)
+        if has_table
+        else TarScan(table, resolved, epoch, skipper).runs()
+    )
+    with progress_bar("Scanning", "row", len(table), progress, delay=0.5) as bar:
+        for run in runs:
             bar.update(len(run))
             yield from run
     skipper.report()
+
+
+def _runs_with_table(table: RowTable, fields: list[Field], epoch: int, skipper: Skipper) -> Iterator[Rows]:
+    """Block by block, so that memory does not grow with the set."""
+    indexed = {field.name: table.from_index(field.column) for field in fields if field.column in ("source", "instance")}
+    for start in range(0, len(table), _ROWS_A_BLOCK):
+        numbers = np.arange(start, min(start + _ROWS_A_BLOCK, len(table)))
+        columns = {name: array[numbers].tolist() for name, array in indexed.items() if array is not None}
+        kept, others = _filled(table, numbers, [field for field in fields if field.name not in columns], epoch, skipper)
+        columns |= others
+        yield [
+            (start + position, {field.name: columns[field.name][position] for field in fields})
+            for position in kept.tolist()
+        ]
+
+
+def _filled(
+    table: RowTable, numbers: Wanted, fields: list[Field], epoch: int, skipper: Skipper, progress: bool | None = False
+) -> tuple[np.ndarray, dict[str, list[Any]]]:
+    """The positions among `numbers` of the rows that can be read, and each field's value at every position.
+
+    The values come from the table of small fields where it has them, and else from the tars.
+    """
+    count = len(table) if numbers is None else len(numbers)
+    columns: dict[str, list[Any]] = {}
+    lacking_fields = []
+    needs_scan = np.zeros(count, bool)
+    for field in fields:
+        column = columns[field.name] = [None] * count
+        is_lacking = np.ones(count, bool)
+        for run in table.from_table(field.column, field.path, numbers):
+            is_lacking[run.positions] = False
+            for position, value in zip(run.position_array().tolist(), run.python_values(), strict=True):
+                column[position] = part_of_name(value, field.part_of_name) if field.part_of_name else value
+        if is_lacking.any():
+            lacking_fields.append(field)
+            needs_scan |= is_lacking
+    is_readable = ~needs_scan
+    positions = np.flatnonzero(needs_scan)
+    if len(positions):
+        is_whole = numbers is None and len(positions) == count
+        scanned = table if is_whole else Subset(table, positions if numbers is None else numbers[positions])
+        with progress_bar("Scanning", "row", len(scanned), progress, delay=0.5) as bar:
+            for scanned_run in TarScan(scanned, lacking_fields, epoch, skipper).runs():
+                bar.update(len(scanned_run))
+                at = positions[[number for number, _ in scanned_run]]
+                is_readable[at] = True
+                for field in lacking_fields:
+                    column = columns[field.name]
+                    for position, (_, row) in zip(at.tolist(), scanned_run, strict=True):
+                        column[position] = row[field.name]
+    return np.flatnonzero(is_readable), columns
 
 
 def values(
@@ -44,19 +94,41 @@ def values(
 ) -> tuple[np.ndarray, dict[str, list[Any]]]:
     """The numbers of the rows that can be read, and each field's values in those rows."""
     indexed = {field: table.from_index(field) for field in fields}
-    scanned: dict[str, list[Any]] = {field: [] for field, array in indexed.items() if array is None}
-    numbers = np.arange(len(table))
-    if scanned:
-        readable = []
-        for number, row in rows(table, {field: field for field in scanned}, epoch, skipper):
-            readable.append(number)
-            for field, column in scanned.items():
-                column.append(row[field])
-        numbers = np.array(readable, np.int64)
-    for field, column in scanned.items():
+    others = [resolve_field(table, field, field) for field, array in indexed.items() if array is None]
+    numbers, columns = _filled(table, None, others, epoch, skipper, progress=None)
+    if others:
+        skipper.report()
+    for field, column in columns.items():
+        if len(numbers) < len(table):
+            columns[field] = column = [column[number] for number in numbers.tolist()]
         _refuse_mistyped(table, field, column)
-    columns = {field: scanned[field] if array is None else array[numbers].tolist() for field, array in indexed.items()}
-    return numbers, columns
+    return numbers, {
+        field: columns[field] if array is None else array[numbers].tolist() for field, array in indexed.items()
+    }
+
+
+def distinct_values(table: RowTable, field: str) -> tuple[list[Any], np.ndarray] | None:
+    """Values that include those of all rows, and the position of each row's among them. This makes no object for a row.
+
+    None unless the table of small fields has a single number or text for every row.
+    """
+    resolved = resolve_field(table, field, field) if any(stored.manifest.table for stored in table.sets) else None
+    runs = table.from_table(resolved.column, resolved.path, None) if resolved else []
+    if resolved is None or not runs or sum(len(run.values) for run in runs if run.sizes is None) < len(table):
+        return None
+    from ..table import values as table_values
+
+    if not all(run.sizes is None and table_values.can_be_grouped(run.values) for run in runs):
+        return None
+    distinct: list[Any] = []
+    positions = np.empty(len(table), np.int32)
+    for run in runs:
+        own, own_positions = table_values.distinct_values(run.field, run.values)
+        positions[run.positions] = own_positions + len(distinct)
+        distinct += own
+    if resolved.part_of_name:
+        distinct = [part_of_name(name, resolved.part_of_name) for name in distinct]
+    return distinct, positions
 
 
 def _refuse_mistyped(table: RowTable, field: str, values: list[Any]) -> None:
@@ -65,147 +137,3 @@ def _refuse_mistyped(table: RowTable, field: str, values: list[Any]) -> None:
         name, _ = resolve(field, table.queryable)
         if not table.queryable[name].fields:
             raise UsageError(f"There is no field {field!r}: no {name} has that key.")
-
-
-class _Field(NamedTuple):
-    name: str  # What the caller calls it.
-    column: str
-    path: str = ""  # Inside the column.
-    part_of_name: str | None = None  # "sequence" or "frame", for a field that is taken from the pose's name.
-
-
-def _resolve(table: RowTable, name: str, field: str) -> _Field:
-    parts_of_name = ("sequence", "frame") if "name" in table.queryable else ()
-    if field in table.fixed:
-        return _Field(name, field)
-    if field in parts_of_name and field not in table.queryable:
-        return _Field(name, "name", part_of_name=field)
-    return _Field(name, *resolve(field, table.queryable, (*table.fixed, *parts_of_name)))
-
-
-class _Scan:
-    """One pass over a table for some fields."""
-
-    def __init__(self, table: RowTable, fields: Mapping[str, str], epoch: int, skipper: Skipper) -> None:
-        self._table = table
-        self._epoch = epoch
-        self._skipper = skipper
-        self._fixed = table.fixed
-        self._fields = [_resolve(table, name, field) for name, field in fields.items()]
-        self._names = tuple(dict.fromkeys(field.column for field in self._fields if field.column not in table.fixed))
-        self._inner_columns: dict[tuple[Column, str], Column] = {}
-
-    def runs(self) -> Iterator[_Run]:
-        """With a cache, each run is kept under the checksums of its members, so an append keeps the other runs."""
-        cache = self._cache()
-        if cache is None:
-            scanned = self._scanned(range(len(self._table)))
-            while run := list(itertools.islice(scanned, _ROWS_A_PROGRESS_STEP)):
-                yield run
-            return
-        for first, end in itertools.pairwise(self._table.shard_starts().tolist()):
-            for start in range(first, end, _CACHED_ROWS):
-                yield self._cached_run(range(start, min(start + _CACHED_ROWS, end)), cache)
-
-    def _scanned(self, numbers: range) -> Iterator[tuple[int, Row]]:
-        return self._skipper.good(fetching.in_order(self._table, numbers, self._epoch, self._names), self._pick)
-
-    def _pick(self, location: Location, fetch: Fetch) -> Row:
-        cells = location.row
-        if location.steps:
-            cells = decoding.row(location, fetch, functools.partial(self._value, ""))
-        files: OpenFiles = {}
-        row = {name: cells[name] for name in self._fixed}
-        for name, column, path, part_of_name in self._fields:
-            cell = cells[column]
-            # After a step, a list may also be the decoded value of a single file.
-            if type(cell) is list and column not in self._fixed and self._table.queryable[column].many:
-                value = [self._value(path, item, fetch, files) for item in cell]
-            else:
-                value = self._value(path, cell, fetch, files)
-            row[name] = _part_of_name(value, part_of_name) if part_of_name else value
-        return row
-
-    def _value(self, path: str, cell: Any, fetch: Fetch, files: OpenFiles) -> Any:
-        if type(cell) is not Member:
-            return inside.pick(cell, path)
-        shard, number, column = cell
-        if (column, path) not in self._inner_columns:
-            self._inner_columns[column, path] = column.at(path)
-        return decoding.value(Member(shard, number, self._inner_columns[column, path]), fetch, files)
-
-    def _cache(self) -> SetCache | None:
-        """Values of users' own decoders are never cached, since nothing tells when those have changed."""
-        caches = [stored.source.store.cache for stored in self._table.sets]
-        if not self._names or not all(caches):
-            return None
-        if any(self._table.queryable[name].has_own_decoders for name in self._names):
-            return None
-        return caches[0]
-
-    def _cached_run(self, numbers: range, cache: SetCache) -> _Run:
-        table = self._table
-        if not all(
-            isinstance(location, Location) for _, location, _ in fetching.in_order(table, numbers, self._epoch, ())
-        ):
-            return list(self._scanned(numbers))
-        locations = [table.locate(number, self._epoch, self._names) for number in numbers]
-        if any(location.steps for location in locations):
-            return list(self._scanned(numbers))
-
-        cells = [_cache_mark(cell) for location in locations for cell in location.row.values()]
-        digest = xxhash.xxh3_128_hexdigest(ascii((cells, self._fields, registry.decoder_version())).encode())
-        keys = {field.name: f"{digest} {position}" for position, field in enumerate(self._fields)}
-        entries = {name: cache.get(key) for name, key in keys.items()}
-        if all(entry is not None for entry in entries.values()):
-            cached = [{name: location.row[name] for name in self._fixed} for location in locations]
-            for name, entry in entries.items():
-                for row, value in zip(cached, _loads(entry), strict=True):
-                    row[name] = value
-            return list(zip(numbers, cached, strict=True))
-
-        run = list(self._scanned(numbers))
-        if len(run) == len(numbers):
-            for name, key in keys.items():
-                data = _dumps([row[name] for _, row in run])
-                if data:
-                    cache.put(key, data)
-        return run
-
-
-def _part_of_name(name: Any, part: str) -> str | int | None:
-    if isinstance(name, list):
-        return _part_of_name(name[0], part)  # A clip goes by its first frame.
-    match = _FRAME_NAME.fullmatch(name) if isinstance(name, str) else None
-    if match is None:
-        return None
-    return int(match["frame"]) if part == "frame" else match["sequence"]
-
-
-def _cache_mark(cell: Any) -> Any:
-    """Something that prints the same only for cells with the same value."""
-    if type(cell) is Member:
-        place = "" if cell.shard.index.checked else cell.shard.label  # Only a checksum names bytes across sets.
-        return place, cell.shard.content_key(cell.number), cell.column.inside, decoding.codec_of(cell).name
-    if type(cell) is list:
-        return list(map(_cache_mark, cell))
-    if isinstance(cell, np.ndarray):
-        return cell.dtype.str, cell.shape, cell.tobytes()
-    return cell
-
-
-def _dumps(column: list[Any]) -> bytes | None:
-    """Arrays of one dtype and shape as one npy file, and plain scalars as JSON. Other values are not cached."""
-    if all(type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative for value in column):
-        is_uniform = len({(value.dtype, value.shape) for value in column}) == 1
-        return npy.dumps(np.stack(column)) if is_uniform else None
-    if set(map(type, column)) <= {str, int, float, bool, type(None)}:
-        return json.dumps(column).encode()
-    return None
-
-
-def _loads(entry: Any) -> list[Any]:
-    if entry[:6] != npy.MAGIC:
-        return list(json.loads(bytes(entry)))
-    stacked = npy.loads(entry)
-    return [stacked[position, ...] for position in range(len(stacked))]

@@ -110,7 +110,7 @@ def measured_views(table: RowTable, numbers: Sequence[int], geometry: Geometry |
     roles_by_part = [[_as_scanned(resolved) for resolved in part.roles] for part in bound.parts]
 
     fields = {_scanned_name(path): path.dotted for path in sorted(labels)}
-    label_rows = scanning.rows(Subset(table, numbers), fields, epoch, Skipper("error"))
+    label_rows = scanning.rows(Subset(table, numbers), fields, epoch, Skipper("error"), progress=False)
     picture_rows = _decoded_rows(table, numbers, bound, epoch, pictures, bindings.blank_image)
     for (number, row), (_, label_row) in zip(picture_rows, label_rows, strict=True):
         yield from _views_of_row(

@@ -16,6 +16,7 @@ from .columns import Column
 from .locations import Location, Member, Row
 from .pose_names import name_checksum
 from .row_table import UNNAMED, Names, Numbers, RowId, RowKind, RowTable, StoredSplit, Subset
+from .table_lookup import Run, Wanted, as_lists
 
 _NO_PARTNER = -1
 
@@ -103,6 +104,15 @@ class Concat(RowTable):
                 return None
             arrays.append(values)
         return np.concatenate(arrays)
+
+    def from_table(self, name: str, path: str, numbers: Wanted) -> list[Run]:
+        numbers = np.arange(len(self)) if numbers is None else numbers
+        runs = []
+        for part, (start, end) in zip(self.parts, itertools.pairwise(self._starts), strict=True):
+            positions = np.flatnonzero((start <= numbers) & (numbers < end))
+            if len(positions) and name != "source":
+                runs += [run.at(positions) for run in part.from_table(name, path, numbers[positions] - start)]
+        return runs
 
     @lazy
     def fixed(self) -> tuple[str, ...]:
@@ -201,6 +211,15 @@ class Join(Subset):
             return self.parent.name_of(number)
         partner = self._partners.array.item(number)
         return None if partner == _NO_PARTNER else self.right.name_of(partner)
+
+    def from_table(self, name: str, path: str, numbers: Wanted) -> list[Run]:
+        if name not in self.added:
+            return super().from_table(name, path, numbers)
+        if self.added[name].many:  # The partner may have other views.
+            return []
+        partners = self._partners.array if numbers is None else self._partners.array[numbers]
+        positions = np.flatnonzero(partners != _NO_PARTNER)
+        return [run.at(positions) for run in self.right.from_table(name, path, partners[positions])]
 
     @lazy
     def added(self) -> Mapping[str, Column]:
@@ -322,6 +341,16 @@ class Clips(Subset):
 
     def from_index(self, field: str) -> np.ndarray | None:
         return self._first_frames.array if field == "frame" else super().from_index(field)
+
+    def from_table(self, name: str, path: str, numbers: Wanted) -> list[Run]:
+        if name == "frames":
+            firsts = self._first_frames.array if numbers is None else self._first_frames.array[numbers]
+            return [Run.of_lists(name, firsts[:, None] + self._step * np.arange(self.length))]
+        if name not in self.queryable:
+            return super().from_table(name, path, numbers)
+        frame_rows = self._frame_rows.array if numbers is None else self._frame_rows.array[numbers]
+        runs = self.parent.from_table(name, path, frame_rows.ravel())
+        return as_lists(runs, np.full(len(frame_rows), self.length))
 
     @property
     def fixed(self) -> tuple[str, ...]:

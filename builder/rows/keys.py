@@ -105,17 +105,37 @@ class Keys:
         order = np.argsort(array, kind="stable")
         return array[order], np.array(numbers, np.int64)[order]
 
+    @lazy
+    def _names_in_table(self) -> dict[str | None, list[int]] | None:
+        """The rows of each name, if the table of small fields has the names of all rows."""
+        column = self._table.queryable.get("name")
+        if column is None or column.many or column.inside or list(column.codecs) != ["txt"]:
+            return None
+        runs = self._table.from_table("name", "", None)
+        if sum(len(run.values) for run in runs) < self._length or not self._table.has_poses:
+            return None
+        rows: dict[str | None, list[int]] = {}
+        for run in runs:
+            for number, name in zip(run.position_array().tolist(), run.python_values(), strict=True):
+                rows.setdefault(name, []).append(number)
+        return rows
+
     def _named(self, name: str) -> list[int]:
+        in_table = self._names_in_table
+        numbers = self._named_in_tars(name) if in_table is None else sorted(in_table.get(name, ()))
+        if not numbers:
+            raise KeyError(
+                f"No pose is named {name!r}. Give a name, an id such as 12, or to the command a range such as 12-15."
+            )
+        return numbers
+
+    def _named_in_tars(self, name: str) -> list[int]:
         wanted = name.encode(errors="replace")
         digest = np.uint64(checksum(wanted))
         checksums, numbers = self._name_checksums
         likely = numbers[np.searchsorted(checksums, digest, "left") : np.searchsorted(checksums, digest, "right")]
         members = {number: self._table.name_of(number) for number in likely.tolist()}
         right = {member for member in set(members.values()) if member and member.shard.read(member.number) == wanted}
-        if not right:
-            raise KeyError(
-                f"No pose is named {name!r}. Give a name, an id such as 12, or to the command a range such as 12-15."
-            )
         return [number for number, member in members.items() if member in right]
 
 

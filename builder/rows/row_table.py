@@ -23,6 +23,7 @@ from .locations import Location as Location
 from .locations import Member as Member
 from .locations import Row as Row
 from .options import ReadOptions
+from .table_lookup import Run, Wanted
 
 Names = tuple[str, ...] | None
 
@@ -126,6 +127,10 @@ class RowTable(ABC):
     @abstractmethod
     def from_index(self, field: str) -> np.ndarray | None:
         """A field of every row, if the indexes have it as an array."""
+
+    @abstractmethod
+    def from_table(self, name: str, path: str, numbers: Wanted) -> list[Run]:
+        """What the table of small fields has of these rows: a `fixed` field, or a path inside a `queryable` column."""
 
     @property
     @abstractmethod
@@ -291,6 +296,14 @@ class Subset(RowTable):
     def from_index(self, field: str) -> np.ndarray | None:
         values = self.parent.from_index(field)
         return None if values is None else values[self.numbers]
+
+    def from_table(self, name: str, path: str, numbers: Wanted) -> list[Run]:
+        """A table that changes a column's values has another `Column` for it, and then the stored values are no use."""
+        column = self.queryable.get(name)
+        is_unchanged = column is not None and column is self.parent.queryable.get(name) and not column.computed
+        if not is_unchanged and name not in self.parent.fixed:
+            return []
+        return self.parent.from_table(name, path, self.numbers if numbers is None else self.numbers[numbers])
 
     @property
     def fixed(self) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import base64
 import bisect
+import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -25,6 +26,7 @@ from .options import READ_OPTIONS, ReadOptions
 from .prefetch_pool import load_indexes
 from .row_table import UNNAMED, Names, Opened, RowId, RowKind, RowTable, Subset
 from .skipping import Skipper
+from .table_lookup import Run, TableLookup, Wanted, as_lists
 
 _new_tuple = tuple.__new__  # A named tuple's own constructor would take a tenth of the time of a raw row.
 _ABSENT = -1  # In an index, the member of a view that lacks the file.
@@ -45,14 +47,17 @@ class StoredRows(RowTable):
     An index has a line for each view. A view row is one line, and a pose row is the lines of one pose.
     """
 
+    _given: Opened | None = None
+    _revision: str | None = None  # A copy in another process must find the same version.
+
     def __init__(self, source: Source, split: str, options: ReadOptions, opened: Opened | None = None) -> None:
         self.source = source
         self.split = split
         self.options = options
         self.by_pose = options.rows == "pose"
         self.views = options.chosen_views
-        self._given = opened
-        self._revision: str | None = None  # A copy in another process must find the same version.
+        if opened:
+            self._given = opened
         self._revision = self.opened.revision
         if self.opened.flat and self.by_pose:
             raise UsageError(
@@ -244,15 +249,63 @@ class StoredRows(RowTable):
     def from_index(self, field: str) -> np.ndarray | None:
         if field not in ("pose_id", "view") or field not in self.fixed:
             return None
-        load_indexes(self.opened.shards)
-        parts = [np.empty(0, np.int64)]
-        for shard in self.opened.shards:
+        values = self._of_each_line(field)
+        return values[self._pose_starts[:-1]] if self.by_pose else values
+
+    def _of_each_line(self, field: str) -> np.ndarray:
+        """The pose id or the view. One request to the table stands for those to many indexes."""
+        shards = self.opened.shards
+        starts = [0, *itertools.accumulate(shard.count(False) for shard in shards)]
+        values = np.empty(starts[-1], object if field == "view" else np.int64)
+        is_known = np.zeros(starts[-1], bool)
+        if self._lookup and not all(shard.has_index for shard in shards):
+            for run in self._lookup.row_column(field, None):
+                values[run.positions] = run.values.to_numpy(zero_copy_only=False)
+                is_known[run.positions] = True
+        others = [(shard, start) for shard, start in zip(shards, starts, strict=False) if not is_known[start]]
+        load_indexes(shard for shard, _ in others)
+        for shard, start in others:
             index = shard.index
-            if field == "view":
-                parts.append(np.array(index.views, object)[np.asarray(index.view_of)])
-            else:
-                parts.append(index.pose_ids if self.by_pose else np.asarray(index.pose_of))
-        return np.concatenate(parts)
+            own = np.array(index.views, object)[np.asarray(index.view_of)] if field == "view" else index.pose_of
+            values[start : start + len(own)] = own
+        return values
+
+    @lazy
+    def _pose_starts(self) -> np.ndarray:
+        """The first line of each pose, and then the number of lines. No pose is in two shards."""
+        pose_ids = self._of_each_line("pose_id")
+        return np.append(np.flatnonzero(np.diff(pose_ids, prepend=-1)), len(pose_ids))
+
+    @lazy
+    def _lookup(self) -> TableLookup | None:
+        shards = self.opened.shards
+        if self.manifest.table and shards and all(shard.entry for shard in shards):
+            return TableLookup(shards, self.manifest.table)
+        return None
+
+    def from_table(self, name: str, path: str, numbers: Wanted) -> list[Run]:
+        lookup, column = self._lookup, self.queryable.get(name)
+        if lookup is None:
+            return []
+        if name in self.fixed:
+            of_lines = functools.partial(lookup.row_column, "view" if name == "views" else name)
+        elif column is None or column.has_own_decoders:
+            return []
+        else:
+            of_lines = functools.partial(lookup.field, column.stored, column.at(path).inside)
+        if not self.by_pose:
+            return of_lines(numbers)
+        numbers = np.arange(len(self)) if numbers is None else numbers
+        first_lines = self._pose_starts[numbers]
+        if name == "key":
+            return [_as_pose_keys(run) for run in lookup.row_column("pose_id", first_lines)]
+        if name != "views" and not (column and column.many):
+            return of_lines(first_lines)
+        if self.views:
+            return []  # Which views a row has is in its index.
+        sizes = self._pose_starts[numbers + 1] - first_lines
+        lines = np.repeat(first_lines - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
+        return as_lists(of_lines(lines), sizes)
 
     def order(self) -> tuple[Any, ...]:
         tars = [
@@ -266,6 +319,13 @@ class StoredRows(RowTable):
     def content(self) -> tuple[Any, ...]:
         options = [getattr(self.options, name) for name in READ_OPTIONS]
         return self.opened.identity, self.split, options, len(self), repr(self.manifest.geometry)
+
+
+def _as_pose_keys(pose_ids: Run) -> Run:
+    import pyarrow as pa
+
+    keys = pa.array([f"pose_{pose_id:06d}" for pose_id in pose_ids.values.to_pylist()], pa.string())
+    return pose_ids._replace(field=pa.field("key", pa.string()), values=keys)
 
 
 def describe(shard_set: shard_sets.ShardSet, split: str | None, shards: Sequence[Shard]) -> Opened:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from ..errors import DamagedError, MissingError
+from ..errors import DamagedError, MissingError, SetupError
 from ..format import manifest as manifests
 from ..format import versions
 from ..format.manifest import CoveredShard, Entry, TablePart
@@ -40,8 +40,7 @@ def dumps(shards: Sequence[ShardRows]) -> tuple[TablePart, bytes]:
         sink,
         row_group_size=len(table),  # So each field is one range of bytes.
         compression="snappy",
-        # A dictionary of floats would take 0.0 and -0.0, or two kinds of NaN, for one value.
-        use_dictionary=[field.name for field in table.schema if pa.types.is_string(field.type) and field.name != "key"],
+        use_dictionary=[field.name for field in table.schema if _is_dictionary_encoded(field)],
     )
     data = sink.getvalue().to_pybytes()
     metadata = pq.read_metadata(pa.BufferReader(data))
@@ -104,46 +103,84 @@ def _column_spans(metadata: pq.FileMetaData) -> dict[str, tuple[int, int]]:
 
 
 class PartReader:
-    """Fetches the footer once, and then only the columns that are asked for."""
+    """Fetches the footer once, and then only the columns that are asked for. A set's cache keeps both."""
 
     def __init__(self, store: Store, folder: str, part: TablePart) -> None:
         self.part = part
         self.label = store.label(folder + part.name)
-        try:
-            self.file: File = store.open(folder + part.name)
-            self._footer = self._read_footer()
-        except MissingError:
-            try:
-                self.file = store.open(folder + versions.kept_name(part.sha256))
-                self._footer = self._read_footer()
-            except MissingError:
-                raise MissingError(f"{self.label} is missing.") from None
-        self._metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + self._footer))
+        self._store = store
+        self._paths = folder + part.name, folder + versions.kept_name(part.sha256)
+        self._cache = None if store.local else store.cache
+        self._file: File | None = None
+        start = part.bytes - part.footer_bytes
+        [footer] = self._checked_ranges({"its footer": (start, part.bytes, part.footer_checksum)}).values()
+        self._metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
         self._spans = _column_spans(self._metadata)
 
-    def _read_footer(self) -> bytes:
-        if self.file.size != self.part.bytes:
-            raise DamagedError(f"{self.label} has {self.file.size:,} bytes, and the manifest says {self.part.bytes:,}.")
-        footer = self.file.read(self.part.bytes - self.part.footer_bytes, self.part.footer_bytes)
-        if xxhash.xxh3_64_hexdigest(footer) != self.part.footer_checksum:
-            raise DamagedError(f"The footer of {self.label} is damaged.")
-        return footer
+    def open(self) -> File:
+        """The part is among the kept files if a later version has replaced it."""
+        if self._file is not None:
+            return self._file
+        for path in self._paths:
+            try:
+                file = self._store.open(path)
+                size = file.size
+            except SetupError:
+                raise
+            except MissingError:
+                continue
+            if size != self.part.bytes:
+                raise DamagedError(f"{self.label} has {size:,} bytes, and the manifest says {self.part.bytes:,}.")
+            if not self._store.local:  # A remote file holds no descriptor, and knows its address.
+                self._file = file
+            return file
+        raise MissingError(f"{self.label} is missing.")
 
-    def read(self, names: Collection[str]) -> pa.Table:
-        # Pages of memory that are never written cost nothing, so this is as large as the columns that are fetched.
+    def _checked_ranges(self, ranges: Mapping[str, tuple[int, int, str]]) -> dict[str, bytes]:
+        """Each range is given by its start, its end and its checksum, under the words for it in a message."""
+        found = {}
+        for what, (_, _, checksum) in ranges.items():
+            cached = self._cache.get(f"table {checksum}") if self._cache else None
+            if cached is not None:
+                found[what] = bytes(cached)
+        lacking = {what: span for what, span in ranges.items() if what not in found}
+        for first, last in _merged_spans((start, end) for start, end, _ in lacking.values()):
+            data = self.open().read(first, last - first)
+            for what, (start, end, checksum) in lacking.items():
+                if first <= start < last:
+                    found[what] = data[start - first : end - first]
+                    if xxhash.xxh3_64_hexdigest(found[what]) != checksum:
+                        raise DamagedError(f"{self.label} is damaged in {what}.")
+                    if self._cache:
+                        self._cache.put(f"table {checksum}", found[what])
+        return found
+
+    def column_bytes(self, name: str) -> int:
+        start, end = self._spans[name]
+        return end - start
+
+    def read(self, names: Collection[str], keep_dictionaries: bool = False) -> pa.Table:
+        """With `keep_dictionaries`, text comes as its distinct values and an index for each row, which is faster."""
+        ranges = {f"the column {name}": (*self._spans[name], self.part.columns[name]) for name in names}
+        # Pages of memory that are never written cost nothing, so this is only as large as the columns.
         sparse = np.zeros(self.part.bytes, np.uint8)
-        for start, end in _merged_spans(self._spans[name] for name in names):
-            data = self.file.read(start, end - start)
-            sparse[start : start + len(data)] = np.frombuffer(data, np.uint8)
-        for name in names:
-            start, end = self._spans[name]
-            if xxhash.xxh3_64_hexdigest(sparse[start:end].data) != self.part.columns[name]:
-                raise DamagedError(f"The column {name} of {self.label} is damaged.")
-        file = pq.ParquetFile(pa.BufferReader(pa.py_buffer(sparse)), metadata=self._metadata)
+        for what, data in self._checked_ranges(ranges).items():
+            start, end, _ = ranges[what]
+            sparse[start:end] = np.frombuffer(data, np.uint8)
+        schema = self._metadata.schema.to_arrow_schema()
+        encoded = [name for name in names if keep_dictionaries and _is_dictionary_encoded(schema.field(name))]
         try:
+            file = pq.ParquetFile(
+                pa.BufferReader(pa.py_buffer(sparse)), metadata=self._metadata, read_dictionary=encoded
+            )
             return file.read(list(names), use_threads=False)
         except (pa.ArrowException, OSError) as error:
             raise DamagedError(f"{self.label} cannot be read by pyarrow {pa.__version__} ({error}).") from None
+
+
+def _is_dictionary_encoded(field: pa.Field) -> bool:
+    """Only text, since a dictionary of floats may take 0.0 and -0.0, or two kinds of NaN, for one value."""
+    return pa.types.is_string(field.type) and field.name != "key"
 
 
 def _merged_spans(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

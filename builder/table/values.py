@@ -84,6 +84,9 @@ def _array_column(arrays: list[np.ndarray]) -> pa.Array | None:
 
 def to_values(field: pa.Field, column: pa.Array) -> list[Any]:
     """The values that `to_column` was given."""
+    if pa.types.is_dictionary(column.type):
+        distinct, positions = distinct_values(field, column)
+        return [distinct[position] for position in positions.tolist()]
     if not holds_arrays(field):
         return list(column.to_pylist())
     arrays = _arrays(column.drop_null())
@@ -91,6 +94,21 @@ def to_values(field: pa.Field, column: pa.Array) -> list[Any]:
         return arrays
     remaining = iter(arrays)
     return [next(remaining) if is_valid else None for is_valid in column.is_valid().to_pylist()]
+
+
+def can_be_grouped(column: pa.Array) -> bool:
+    return not pa.types.is_nested(column.type) and not pa.types.is_float16(column.type)
+
+
+def distinct_values(field: pa.Field, column: pa.Array) -> tuple[list[Any], np.ndarray]:
+    """The distinct values, and the position of each row's among them. Zeros of both signs may count as one."""
+    if pa.types.is_null(column.type):
+        return [None], np.zeros(len(column), np.int32)
+    encoded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+    distinct = to_values(field, encoded.dictionary)
+    if not encoded.null_count:
+        return distinct, encoded.indices.to_numpy()
+    return [*distinct, None], encoded.indices.fill_null(len(distinct)).to_numpy()
 
 
 def _arrays(column: pa.Array) -> list[np.ndarray]:

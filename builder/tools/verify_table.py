@@ -50,7 +50,7 @@ def check_table(store: Store, splits: Sequence[Split], runner: Runner) -> Iterat
 def _fault_of(check: _PartCheck) -> str | None:
     try:
         reader = PartReader(check.store, check.folder, check.part)
-        if sha256_of(reader.file) != check.part.sha256:
+        if sha256_of(reader.open()) != check.part.sha256:
             return f"{reader.label} is damaged."
         table = reader.read(check.part.columns)
     except SetupError:
