@@ -29,7 +29,7 @@ from pose_shards_builder.errors import (
     WriteError,
 )
 from pose_shards_builder.geometry.declaration import Geometry
-from pose_shards_builder.geometry.warps import uncrop
+from pose_shards_builder.geometry.uncropping import uncrop
 from pose_shards_builder.hf.load import load_dataset
 from pose_shards_builder.hub.publishing import PublishReport, publish
 from pose_shards_builder.loading import builder

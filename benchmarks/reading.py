@@ -99,9 +99,12 @@ def decoded(args, work):
 
     sides = {
         OURS: lambda: ps.ShardReader(source, columns=["npz"]),
+        "load_dataset": lambda: ps.load_dataset(source, split="train", streaming=True, columns=["npz"]),
         "webdataset": lambda: peers.of_webdataset(work, peers.decoded, ["npz"], shuffle=False),
     }
-    against_fastest(compare("The npz column alone", sides, ("npz",)), OURS, 30)
+    seconds = compare("The npz column alone", sides, ("npz",))
+    against_fastest(seconds, OURS, 30, ["webdataset"])
+    against_fastest(seconds, "load_dataset", None, ["webdataset"])
 
 
 def undecoded(args, work):

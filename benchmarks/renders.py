@@ -116,7 +116,12 @@ def run(args):
         "the cache": "cache",
         "granular's raw pixels": "-".join(["peer-granular", *EVERYTHING]),
     }
-    print("  On disk: " + ", ".join(f"{name} {megabytes(work / folder):,.0f} MB" for name, folder in disk.items()))
+    print(
+        "  On disk: "
+        + ", ".join(
+            f"{name} {megabytes(work / folder):,.0f} MB" for name, folder in disk.items() if (work / folder).exists()
+        )
+    )
     print(f"  From the cache, a row reads {bytes_read(ours(work, cache=cache)) / 1000:,.0f} kB.")
     collating(args, work)
 

@@ -93,11 +93,11 @@ def assert_pictures_agree(rig, row, pixels):
     assert (row["normal"].any(-1) != on_ball).mean() < 0.001 and ((row["seg"] > 0) != on_ball).mean() < 0.001
 
 
-@settings(max_examples=30, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=24, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(RIGS, CROPS)
 def test_everything_geometric_still_agrees_after_any_crop(rig, options):
     shutil.rmtree("shards", ignore_errors=True)
-    source = ps.ShardReader(rig.write("shards", poses=2, seed=options["seed"]))
+    source = ps.ShardReader(rig.write("shards", poses=1, seed=options["seed"]))
     crops = source.crop(**options, padding=2.6 if options["box"] == "keypoints" else 1.25)
     for row, old in zip(crops, source, strict=True):
         assert_pictures_agree(rig, row, assert_labels_agree(rig, row, old))

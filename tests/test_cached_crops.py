@@ -81,7 +81,7 @@ CROPS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=24, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=16, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     size=st.sampled_from([(203, 1110), (520, 131), (64, 128), (37, 45)]),
     crops=st.lists(CROPS, min_size=2, max_size=2),

@@ -1,27 +1,13 @@
 """The values of one view as arrays by role, and how to read keypoints and boxes from them."""
 
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from .declaration import Geometry
+from .arguments import Arguments
+from .keys import Key, role_name
 
-
-class Item(NamedTuple):
-    """One field of a role that takes a list, such as the second of `masks`."""
-
-    role: str
-    number: int
-
-
-Key = str | Item  # The name of a role, or an item of one that takes a list.
 Arrays = dict[Key, np.ndarray]  # A view has no entry for a field that it lacks.
 Size = tuple[int, int]  # Height and width.
-
-
-def role_name(key: Key) -> str:
-    return key.role if isinstance(key, Item) else key
 
 
 def of_role(arrays: Arrays, role: str) -> list[np.ndarray]:
@@ -73,7 +59,7 @@ def looks_like_depth(column: np.ndarray) -> bool:
     return not (is_confidence | np.isin(values, (-1, 3, 100, 255))).all()
 
 
-def corners(geometry: "Geometry", arrays: Arrays) -> np.ndarray:
+def corners(geometry: Arguments, arrays: Arrays) -> np.ndarray:
     """The boxes as (instances, 4): left, top, right, bottom."""
     if "bbox" not in arrays:
         return np.empty((0, 4))

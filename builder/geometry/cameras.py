@@ -1,16 +1,14 @@
 """A camera in any convention and stored form, turned into OpenCV's."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import UsageError
 from . import rotations
+from .arguments import Arguments
 from .arrays import Arrays, keypoints
 from .lenses import PINHOLE, Lens
-
-if TYPE_CHECKING:
-    from .declaration import Geometry
 
 # For each convention, the signs that take its camera space to OpenCV's.
 AXES = {"opencv": (1, 1, 1), "opengl": (1, -1, -1), "pytorch3d": (-1, -1, 1)}
@@ -39,7 +37,7 @@ def lens_of(arrays: Arrays) -> Lens:
     return Lens(*arrays["distortion"].ravel().tolist()) if "distortion" in arrays else PINHOLE
 
 
-def split_extrinsics(geometry: "Geometry", matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def split_extrinsics(geometry: Arguments, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rotation and the translation in an `extrinsics` matrix, as views of it."""
     in_last_row = matrix.shape[0] == 4 and (matrix.shape[1] == 3 or matrix[3, :3].any())
     if not in_last_row:
@@ -58,7 +56,7 @@ class Camera(NamedTuple):
     lens: Lens
 
     @classmethod
-    def of(cls, geometry: "Geometry", arrays: Arrays) -> "Camera":
+    def of(cls, geometry: Arguments, arrays: Arrays) -> "Camera":
         if "extrinsics" in arrays:
             R, t = split_extrinsics(geometry, arrays["extrinsics"])
         else:
@@ -103,29 +101,29 @@ class Camera(NamedTuple):
         return np.concatenate([flat, np.ones_like(flat[..., :1])], -1)
 
 
-def has_pose(geometry: "Geometry", arrays: Arrays) -> bool:
+def has_pose(geometry: Arguments, arrays: Arrays) -> bool:
     """Whether a view has all of the extrinsics that are declared."""
     return all(role in arrays for role in POSE_ROLES if getattr(geometry, role))
 
 
-def can_project(geometry: "Geometry", arrays: Arrays) -> bool:
+def can_project(geometry: Arguments, arrays: Arrays) -> bool:
     """Whether a view has the camera that takes its 3D points to pixels."""
     return intrinsics(arrays) is not None and (geometry.points == "camera" or has_pose(geometry, arrays))
 
 
-def to_camera_space(geometry: "Geometry", points: np.ndarray, camera: Camera) -> np.ndarray:
+def to_camera_space(geometry: Arguments, points: np.ndarray, camera: Camera) -> np.ndarray:
     """From the frame of the 3D keypoints to OpenCV's camera space."""
     if geometry.points == "camera":
         return np.asarray(points * AXES[geometry.axes])
     return camera.from_world(points)
 
 
-def in_camera(geometry: "Geometry", arrays: Arrays, camera: Camera) -> np.ndarray:
+def in_camera(geometry: Arguments, arrays: Arrays, camera: Camera) -> np.ndarray:
     """The 3D keypoints in OpenCV's camera space, as (instances, joints, 3)."""
     return to_camera_space(geometry, keypoints(arrays, "keypoints3d")[0], camera)
 
 
-def reprojected(geometry: "Geometry", arrays: Arrays) -> np.ndarray | None:
+def reprojected(geometry: Arguments, arrays: Arrays) -> np.ndarray | None:
     """The `Camera.pixels` of the 3D keypoints, as (instances, joints, 2), if the view has what that takes."""
     if "keypoints3d" not in arrays or not can_project(geometry, arrays):
         return None
@@ -133,7 +131,7 @@ def reprojected(geometry: "Geometry", arrays: Arrays) -> np.ndarray | None:
     return camera.pixels(in_camera(geometry, arrays, camera))
 
 
-def projected(geometry: "Geometry", arrays: Arrays) -> np.ndarray | None:
+def projected(geometry: Arguments, arrays: Arrays) -> np.ndarray | None:
     """The `Camera.seen_pixels` of the 3D keypoints, with an axis for instances only if those have one."""
     if "keypoints3d" not in arrays or not can_project(geometry, arrays):
         return None
@@ -142,7 +140,7 @@ def projected(geometry: "Geometry", arrays: Arrays) -> np.ndarray | None:
     return pixels.reshape(*arrays["keypoints3d"].shape[:-1], 2)
 
 
-def with_keypoints2d(geometry: "Geometry", arrays: Arrays) -> Arrays:
+def with_keypoints2d(geometry: Arguments, arrays: Arrays) -> Arrays:
     """A view's arrays for all that draws, measures or exports its 2D keypoints.
 
     Where it has none, they are the projected 3D ones. A third column that holds depth is left out, so any third

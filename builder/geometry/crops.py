@@ -14,9 +14,10 @@ from ..errors import UsageError, abbreviate, one_of, warn
 from ..lazy import lazy
 from . import arrays as views
 from . import cameras, joint_names, roles
-from .arrays import Arrays, Key
+from .arrays import Arrays
 from .cameras import Camera
 from .declaration import Geometry
+from .keys import Key
 from .regions import Box
 from .warps import AffineWarp, Framing, PerspectiveWarp, Warp
 

@@ -12,7 +12,8 @@ import numpy as np
 from ..codecs.fields import pick
 from ..errors import UsageError, abbreviate, one_of
 from . import bodies, cameras, roles, shapes
-from .arrays import Item, Key, role_name
+from .arguments import Arguments, FieldPairs
+from .keys import Item, Key, role_name
 from .roles import ROLES
 
 CHOICES: dict[str, tuple[Any, ...]] = {
@@ -27,19 +28,10 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "normal_axes": (None, *cameras.AXES),
     "body_mirror": tuple(bodies.MIRRORS),
 }
-DEFAULT_TOLERANCE = 1.0
-Pairs = Sequence[Sequence[int | str]]
-
-
-class FieldPairs(dict[str, tuple[tuple[int, int], ...]]):
-    """The value of `Geometry.pairs`. It has a hash, as the geometry must."""
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(frozenset(self.items()))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Geometry:
+class Geometry(Arguments):
     """The roles of a set's fields, its conventions, and its skeleton. docs/geometry.md has the shapes.
 
     A role names a field, such as "rgb" or "npz.K". Every argument is optional.
@@ -91,48 +83,6 @@ class Geometry:
     Raises:
         UsageError: An argument is of the wrong kind, or contradicts another.
     """
-
-    image: str | None = None
-    masks: Sequence[str] = ()
-    depth: str | None = None
-    images: Sequence[str] = ()
-    normals: Sequence[str] = ()
-    K: str | None = None
-    focal: str | None = None
-    center: str | None = None
-    R: str | None = None
-    t: str | None = None
-    extrinsics: str | None = None
-    distortion: str | None = None
-    keypoints2d: str | None = None
-    keypoints3d: str | None = None
-    visible: str | None = None
-    points2d: Sequence[str] = ()
-    points3d: Sequence[str] = ()
-    bbox: str | None = None
-    body_orient: str | None = None
-    body_pose: str | None = None
-    body_translation: str | None = None
-    body_root: int | str | None = None
-    crowd: str | None = None
-    per_instance: Sequence[str] = ()
-    unchanged: Sequence[str] = ()
-    axes: str = "opencv"
-    direction: str = "world_to_camera"
-    row_vectors: bool | None = None
-    points: str = "world"
-    pixel_center: float = 0.0
-    depth_kind: str = "z"
-    depth_scale: float = 1.0
-    bbox_format: str = "xywh"
-    third_column: str | None = None
-    normal_axes: str | None = None
-    body_mirror: str = "x"
-    joints: Sequence[str] = ()
-    bones: Pairs = ()
-    flip_pairs: Pairs | None = None
-    pairs: Mapping[str, Pairs] = dataclasses.field(default_factory=FieldPairs)
-    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -275,34 +225,6 @@ class Geometry:
         own = self.fields()
         changes["pairs"] = {field: self.pairs[own[key]] for key, field in fields.items() if own.get(key) in self.pairs}
         return dataclasses.replace(self, **changes)
-
-    def pairs_of(self, key: Key) -> Any:
-        """What a mirror swaps in the field of this role, or None if that is not declared."""
-        if isinstance(key, Item):
-            return self.pairs.get(getattr(self, key.role)[key.number])
-        if ROLES[key].swaps == "joints":
-            return self.flip_pairs
-        return self.pairs.get(getattr(self, key))
-
-    @property
-    def on_row_vectors(self) -> bool:
-        """`row_vectors`, with its default filled in."""
-        return self.axes == "pytorch3d" if self.row_vectors is None else self.row_vectors
-
-    @property
-    def pixel_tolerance(self) -> float:
-        """`tolerance`, with its default filled in."""
-        return DEFAULT_TOLERANCE if self.tolerance is None else self.tolerance
-
-    @property
-    def has_intrinsics(self) -> bool:
-        """Whether K is declared, in either form."""
-        return bool(self.K or self.focal)
-
-    @property
-    def has_keypoints2d(self) -> bool:
-        """Whether 2D keypoints are stored, or can be projected."""
-        return bool(self.keypoints2d or (self.keypoints3d and self.has_intrinsics))
 
     def as_dict(self) -> dict[str, Any]:
         """Every argument, as JSON values."""

@@ -1,15 +1,13 @@
 """Depth maps as surfaces: whether two views see the same one, and whether a normal map fits it."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from . import cameras
+from .arguments import Arguments
 from .arrays import Arrays
 from .cameras import Camera
-
-if TYPE_CHECKING:
-    from .declaration import Geometry
 
 
 def has_surface(depth: np.ndarray) -> np.ndarray:
@@ -31,7 +29,7 @@ def spread_over(mask: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     return y, x
 
 
-def can_place(geometry: "Geometry", arrays: Arrays) -> bool:
+def can_place(geometry: Arguments, arrays: Arrays) -> bool:
     """Whether a view's depth map can be placed in the world."""
     is_posed = bool(geometry.R or geometry.extrinsics) and cameras.has_pose(geometry, arrays)
     return is_posed and "depth" in arrays and cameras.is_intrinsic(cameras.intrinsics(arrays))
@@ -47,19 +45,19 @@ class Surface(NamedTuple):
     ray_lengths: np.ndarray  # At z = 1.
 
     @classmethod
-    def of(cls, geometry: "Geometry", arrays: Arrays, most: int = 400) -> "Surface":
+    def of(cls, geometry: Arguments, arrays: Arrays, most: int = 400) -> "Surface":
         return cls.at(geometry, arrays, *spread_over(has_surface(depth_map(arrays)), most))
 
     @classmethod
-    def at(cls, geometry: "Geometry", arrays: Arrays, y: np.ndarray, x: np.ndarray) -> "Surface":
+    def at(cls, geometry: Arguments, arrays: Arrays, y: np.ndarray, x: np.ndarray) -> "Surface":
         rays = Camera.at_origin(arrays).rays(np.stack([x, y], -1) + geometry.pixel_center)
         return cls(arrays, y, x, rays * depth_map(arrays)[y, x, None], np.linalg.norm(rays, axis=1, keepdims=True))
 
-    def in_camera(self, geometry: "Geometry") -> np.ndarray:
+    def in_camera(self, geometry: Arguments) -> np.ndarray:
         points = self.points / self.ray_lengths if geometry.depth_kind == "distance" else self.points
         return points * geometry.depth_scale
 
-    def in_world(self, geometry: "Geometry") -> np.ndarray:
+    def in_world(self, geometry: Arguments) -> np.ndarray:
         return Camera.of(geometry, self.arrays).to_world(self.in_camera(geometry))
 
 
@@ -95,12 +93,12 @@ class Overlap(NamedTuple):
         return self.fault() is None and self.on_surface >= 20 and misses <= 0.25 * self.on_surface
 
 
-def overlap(geometry: "Geometry", first: Surface, second: Surface) -> Overlap:
+def overlap(geometry: Arguments, first: Surface, second: Surface) -> Overlap:
     with np.errstate(all="ignore"):
         return _seen_from(geometry, first, second.arrays).plus(_seen_from(geometry, second, first.arrays))
 
 
-def _seen_from(geometry: "Geometry", surface: Surface, other: Arrays) -> Overlap:
+def _seen_from(geometry: Arguments, surface: Surface, other: Arrays) -> Overlap:
     camera, depth = Camera.of(geometry, other), depth_map(other)
     assert camera.K is not None
     height, width = depth.shape
@@ -136,7 +134,7 @@ def _seen_from(geometry: "Geometry", surface: Surface, other: Arrays) -> Overlap
     )
 
 
-def surface_normals(geometry: "Geometry", arrays: Arrays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def surface_normals(geometry: Arguments, arrays: Arrays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows, columns and unit normals in OpenCV's camera space, at some pixels inside the surface."""
     on_surface = has_surface(depth_map(arrays))
     # Neighbours are several pixels apart, since an integer or enlarged map is flat between direct ones.

@@ -9,9 +9,10 @@ import numpy as np
 from ..errors import UsageError
 from . import arrays as views
 from . import body_evidence, cameras, shapes
-from .arrays import Arrays, Key, role_name
+from .arrays import Arrays
 from .cameras import Camera
 from .declaration import Geometry
+from .keys import Key, role_name
 from .role_checks import Faults, on_masks
 
 Views = Sequence[Arrays]

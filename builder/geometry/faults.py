@@ -6,8 +6,9 @@ import numpy as np
 
 from . import arrays as views
 from . import cameras, roles, shapes
-from .arrays import Arrays, Key, role_name
+from .arrays import Arrays
 from .declaration import Geometry
+from .keys import Key, role_name
 from .role_checks import Faults, Inspection
 
 

@@ -6,20 +6,19 @@ and the caller restores the stored shape and dtype. A mirror also mirrors the wo
 
 import functools
 import math
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from ..errors import UsageError, warn
 from . import arrays as views
 from . import bodies, cameras, depth, normals, pictures, rotations
-from .arrays import Arrays, Key
+from .arguments import Arguments
+from .arrays import Arrays
 from .cameras import AXES, Camera
+from .keys import Key
 from .lenses import Lens
 from .warps import PerspectiveWarp, Warp
-
-if TYPE_CHECKING:
-    from .declaration import Geometry
 
 Pairs = tuple[tuple[int, int], ...]
 _MIRROR = np.diag([-1.0, 1.0, 1.0])
@@ -33,7 +32,7 @@ class Move:
     views of a pose have the same 3D keypoints, so those cannot say what one view sees.
     """
 
-    def __init__(self, geometry: "Geometry", arrays: Arrays, warp: Warp, lens_arrays: Arrays, shared_3d: bool) -> None:
+    def __init__(self, geometry: Arguments, arrays: Arrays, warp: Warp, lens_arrays: Arrays, shared_3d: bool) -> None:
         self.geometry, self.arrays, self.warp = geometry, arrays, warp
         self.mirrored, self.shared_3d = warp.framing.mirrored, shared_3d
         self.results: Arrays = {}
@@ -93,12 +92,11 @@ class Move:
         has_position = ~np.isnan(views.keypoints(self.arrays, "keypoints3d")[0][..., 0]).reshape(pixels.shape[:-1])
         return np.asarray(self.outside(self.warp.pixels(pixels)) & has_position)
 
-    def swapped(self, key: Key, values: np.ndarray, axis: int) -> np.ndarray:
+    def swapped(self, pairs: Any, values: np.ndarray, axis: int) -> np.ndarray:
         """Under a mirror, each item along this axis changes places with its twin."""
-        if not self.mirrored or not values.size:
+        if not (self.mirrored and pairs and values.size):
             return values
-        pairs = self.geometry.pairs_of(key)
-        return values.take(flip_order(pairs, values.shape[axis]), axis) if pairs else values
+        return values.take(flip_order(pairs, values.shape[axis]), axis)
 
 
 @functools.lru_cache(maxsize=64)
@@ -193,11 +191,11 @@ def extrinsics(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
 
 
 def keypoints2d(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
-    return _points2d(move, key, stored, move.arrays.get("visible"))
+    return move.swapped(move.geometry.flip_pairs, _points2d(move, key, stored, move.arrays.get("visible")), -2)
 
 
 def points2d(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
-    return _points2d(move, key, stored, None)
+    return move.swapped(move.geometry.pairs_of(key), _points2d(move, key, stored, None), -2)
 
 
 def _points2d(move: Move, key: Key, stored: np.ndarray, visible: np.ndarray | None) -> np.ndarray:
@@ -209,7 +207,7 @@ def _points2d(move: Move, key: Key, stored: np.ndarray, visible: np.ndarray | No
         _keep_unlabelled(new[..., :2], stored[..., :2], 2, visible)
         if isinstance(move.warp, PerspectiveWarp):
             raise UsageError(
-                f"a perspective crop changes depth, and cannot tell what the depths in {move.geometry.fields()[key]} "
+                f"a perspective crop changes depth, and cannot tell what the depths in {move.geometry.field_of(key)} "
                 "are measured from. Leave that field out with columns=, and use the 3D keypoints."
             )
     else:
@@ -218,17 +216,17 @@ def _points2d(move: Move, key: Key, stored: np.ndarray, visible: np.ndarray | No
         if _holds_visibility(move.geometry, key, stored[..., 2]) and not move.all_inside(pixels):
             new[move.outside(pixels) & ~np.isnan(stored[..., 0]), 2] = 0
         _keep_unlabelled(new, stored, 2, visible)
-    return move.swapped(key, new, -2)
+    return new
 
 
-def _holds_visibility(geometry: "Geometry", key: Key, column: np.ndarray) -> bool:
+def _holds_visibility(geometry: Arguments, key: Key, column: np.ndarray) -> bool:
     values = column.ravel().tolist()
     if geometry.third_column or not values or (min(values) >= 0 and max(values) <= 2):
         return True
     if not views.looks_like_depth(column):
         return True
     warn(
-        f"The third column of {geometry.fields()[key]} does not look like a visibility, so the crop leaves it as it "
+        f"The third column of {geometry.field_of(key)} does not look like a visibility, so the crop leaves it as it "
         "is. Declare third_column='depth', or third_column='visibility'."
     )
     return False
@@ -242,11 +240,11 @@ def keypoints3d(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
         if leaving is not None:
             new = new.copy()
             new[leaving, 3] = 0
-    return move.swapped(key, new, -2)
+    return move.swapped(move.geometry.flip_pairs, new, -2)
 
 
 def points3d(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
-    return move.swapped(key, _points3d(move, stored), -2)
+    return move.swapped(move.geometry.pairs_of(key), _points3d(move, stored), -2)
 
 
 def _points3d(move: Move, stored: np.ndarray) -> np.ndarray:
@@ -274,7 +272,7 @@ def visibility(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
         new = stored.reshape(move.arrays["keypoints3d"].shape[:-1])
     else:
         new = stored
-    return move.swapped(key, new, -1)
+    return move.swapped(move.geometry.flip_pairs, new, -1)
 
 
 def boxes(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
@@ -309,7 +307,7 @@ def body_pose(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
     signs = np.array(bodies.MIRRORS[move.geometry.body_mirror])
     by_joint = bodies.pose_by_joint(stored, move.arrays)
     is_matrix = by_joint.ndim == 4
-    return move.swapped(key, by_joint * (np.outer(signs, signs) if is_matrix else -signs), 1)
+    return move.swapped(move.geometry.pairs_of(key), by_joint * (np.outer(signs, signs) if is_matrix else -signs), 1)
 
 
 def body_translation(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:

@@ -1,14 +1,11 @@
 """Normal maps: their vectors, and how well those fit a depth map."""
 
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from . import cameras, depth
+from .arguments import Arguments
 from .arrays import Arrays
-
-if TYPE_CHECKING:
-    from .declaration import Geometry
 
 
 def decode(stored: np.ndarray) -> np.ndarray:
@@ -33,7 +30,7 @@ def is_foreground(vectors: np.ndarray) -> np.ndarray:
     return np.asarray((squares > 0.01) & (squares < 1.6))
 
 
-def fit_by_axes(geometry: "Geometry", arrays: Arrays, stored: np.ndarray) -> dict[str, float]:
+def fit_by_axes(geometry: Arguments, arrays: Arrays, stored: np.ndarray) -> dict[str, float]:
     """For each convention of axes, the median cosine to the depth map's normals. Empty if nothing can be compared.
 
     The sign is dropped, since normals that point inwards move just like those that point outwards.

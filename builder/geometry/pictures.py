@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from .arrays import Key
+from .keys import Key
 from .opencv import opencv
 from .regions import Footprint, Region, halved_length
 from .warps import Warp

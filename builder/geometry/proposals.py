@@ -11,9 +11,10 @@ import numpy as np
 from ..errors import UsageError, abbreviate
 from . import arrays as views
 from . import body_evidence, cameras, conventions, depth, evidence, normals, roles, shapes
-from .arrays import Arrays, Item, Key
+from .arrays import Arrays
 from .conventions import Poses
 from .declaration import Geometry
+from .keys import Item, Key
 from .roles import ROLES, Role
 
 Fields = Mapping[str, Any]  # The values of one view, by their dotted names.

@@ -1,17 +1,16 @@
 """What `check` tests of each role in one view. `roles.py` has the table that names these functions."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from . import arrays as views
 from . import bodies, cameras, depth, normals, rotations
-from .arrays import Arrays, Key, Size
+from .arguments import Arguments
+from .arrays import Arrays, Size
 from .cameras import Camera
-
-if TYPE_CHECKING:
-    from .declaration import Geometry
+from .keys import Key
 
 Faults = dict[str, str | None]  # For each check that could be made, what is wrong, or None.
 
@@ -19,7 +18,7 @@ Faults = dict[str, str | None]  # For each check that could be made, what is wro
 class Inspection(NamedTuple):
     """One view under `check`."""
 
-    geometry: "Geometry"
+    geometry: Arguments
     arrays: Arrays
     size: Size | None  # That of its pictures, if it has some and they agree.
     tolerance: float
@@ -27,7 +26,7 @@ class Inspection(NamedTuple):
     is_crop: bool
 
     def field(self, key: Key) -> str:
-        return self.geometry.fields()[key]
+        return self.geometry.field_of(key)
 
 
 def rotation(view: Inspection, key: Key) -> Faults:
@@ -153,7 +152,7 @@ def on_masks(points: np.ndarray, masks: list[np.ndarray], tolerance: float) -> n
     return np.array(hits, bool)
 
 
-def _joints_text(geometry: "Geometry", joints: np.ndarray) -> str:
+def _joints_text(geometry: Arguments, joints: np.ndarray) -> str:
     first = geometry.joints[joints[0]] if geometry.joints else f"joint {joints[0]}"
     return f"{first} and {len(joints) - 1} more are" if len(joints) > 1 else f"{first} is"
 

@@ -12,8 +12,9 @@ from typing import Any, Literal
 import numpy as np
 
 from . import bodies, moves, role_checks
-from .arrays import Arrays, Key, role_name
+from .arrays import Arrays
 from .cameras import LENS_ROLES, POSE_ROLES
+from .keys import Key, role_name
 from .moves import Move
 from .role_checks import Faults, Inspection
 

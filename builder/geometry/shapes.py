@@ -1,23 +1,22 @@
 """From the stored values of one view to arrays whose shapes fit their roles, each other and the skeleton."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..errors import UsageError
 from . import bodies, roles
-from .arrays import Arrays, Key, Size
+from .arguments import Arguments
+from .arrays import Arrays, Size
+from .keys import Key
 from .pictures import LazyPicture
 from .roles import Role
-
-if TYPE_CHECKING:
-    from .declaration import Geometry
 
 _MOST_REMEMBERED = 4096
 
 
-def shaped(geometry: "Geometry", values: Mapping[Key, Any], passed: set[Any]) -> Arrays:
+def shaped(geometry: Arguments, values: Mapping[Key, Any], passed: set[Any]) -> Arrays:
     """The values as arrays, but for a `LazyPicture`, which stays one.
 
     `passed` remembers the shapes that fit, so that each kind of view is tested once.
@@ -77,13 +76,12 @@ def with_instances(arrays: Arrays) -> Arrays:
     return stacked
 
 
-def _check(geometry: "Geometry", arrays: Arrays) -> None:
-    fields = geometry.fields()
+def _check(geometry: Arguments, arrays: Arrays) -> None:
     for key, array in arrays.items():
         role = roles.of(key)
         if not fits(role, array):
             has = f"has the shape {array.shape}" if array.dtype.kind in "biuf" else "is no array of numbers"
-            raise UsageError(f"{fields[key]} {has}, and as {role.name} it needs {role.shapes_text}.")
+            raise UsageError(f"{geometry.field_of(key)} {has}, and as {role.name} it needs {role.shapes_text}.")
     _check_joints(geometry, arrays)
     _check_instances(geometry, arrays)
     for key, array in arrays.items():
@@ -91,9 +89,8 @@ def _check(geometry: "Geometry", arrays: Arrays) -> None:
             _check_pairs(geometry, key, arrays)
 
 
-def _check_joints(geometry: "Geometry", arrays: Arrays) -> None:
+def _check_joints(geometry: Arguments, arrays: Arrays) -> None:
     """The keypoints, their visibility and the boxes must agree with each other, and with the skeleton."""
-    fields = geometry.fields()
     joints: dict[str, Any] = {
         role: arrays[role].shape[:-1] for role in ("keypoints2d", "keypoints3d") if role in arrays
     }
@@ -109,7 +106,7 @@ def _check_joints(geometry: "Geometry", arrays: Arrays) -> None:
     instance_counts = {shape[0] if shape else 1 for shape in instances.values()}
     joint_counts = {shape[-1] for shape in joints.values() if all(shape)}
     if len(instance_counts) > 1 or len(joint_counts) > 1:
-        listed = " and ".join(f"{fields[role]} {arrays[role].shape}" for role in instances)
+        listed = " and ".join(f"{geometry.field_of(role)} {arrays[role].shape}" for role in instances)
         raise UsageError(f"{listed} must have the same instances and joints.")
 
     used = [int(joint) for pair in (*geometry.bones, *(geometry.flip_pairs or ())) for joint in pair]
@@ -118,13 +115,12 @@ def _check_joints(geometry: "Geometry", arrays: Arrays) -> None:
     for count in joint_counts:
         if len(geometry.joints) not in (0, count) or max(used, default=0) >= count:
             expected = len(geometry.joints) or max(used) + 1
-            field = fields[next(iter(joints))]
+            field = geometry.field_of(next(iter(joints)))
             raise UsageError(f"{field} has {count} joints, and the skeleton has {expected}. Count from 0.")
 
 
-def _check_instances(geometry: "Geometry", arrays: Arrays) -> None:
+def _check_instances(geometry: Arguments, arrays: Arrays) -> None:
     """More points and a body's parameters must be those of the instances that the keypoints have."""
-    fields = geometry.fields()
     counts = {key: len(array) for key, array in with_instances(arrays).items()}
     if "body_translation" in arrays:
         counts["body_translation"] = arrays["body_translation"].size // 3
@@ -133,16 +129,16 @@ def _check_instances(geometry: "Geometry", arrays: Arrays) -> None:
     if "body_orient" in arrays:
         counts["body_orient"] = len(bodies.orient_matrices(arrays["body_orient"], arrays))
     if len(set(counts.values())) > 1:
-        listed = " and ".join(f"{fields[key]} {arrays[key].shape}" for key in counts)
+        listed = " and ".join(f"{geometry.field_of(key)} {arrays[key].shape}" for key in counts)
         raise UsageError(f"{listed} must have the same instances.")
 
 
-def _check_pairs(geometry: "Geometry", key: Key, arrays: Arrays) -> None:
+def _check_pairs(geometry: Arguments, key: Key, arrays: Arrays) -> None:
     role, array = roles.of(key), arrays[key]
     if role.swaps not in ("items", "ids"):
         return
     largest = max(map(max, geometry.pairs_of(key) or ()), default=-1)
-    field = geometry.fields()[key]
+    field = geometry.field_of(key)
     if role.swaps == "items":
         count = bodies.pose_by_joint(array, arrays).shape[1] if role.name == "body_pose" else array.shape[-2]
         if largest >= count:

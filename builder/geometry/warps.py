@@ -2,11 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import UsageError, warn
+from ..errors import UsageError
 from . import regions, rotations
 from .cameras import Camera
 from .lenses import PINHOLE, Lens, through
@@ -14,7 +14,7 @@ from .opencv import opencv
 from .regions import Box, Footprint, Region, Strip
 
 # A homography can be scaled freely. The length of its last row tells `uncrop` whether a lens belongs to it.
-_WITHOUT_LENS, _WITH_LENS = 1.0, 2.0
+WITHOUT_LENS, WITH_LENS = 1.0, 2.0
 _PERSPECTIVE_SLACK = 0.3  # About how much further than an affine crop a perspective one reaches.
 
 
@@ -36,6 +36,14 @@ class Warp(ABC):
     """From source pixels to those of a crop, both with their centres at `framing.pixel_center`."""
 
     framing: Framing
+    _last_footprint: tuple[tuple[int, int, int], Footprint] | None = None
+
+    def footprint(self, halvings: int, height: int, width: int) -> Footprint:
+        """What `sample` reads of a picture that has this size after it has been halved so often."""
+        # The image, the masks and the depth of a view mostly ask for the same.
+        if self._last_footprint is None or self._last_footprint[0] != (halvings, height, width):
+            self._last_footprint = (halvings, height, width), self._new_footprint(halvings, height, width)
+        return self._last_footprint[1]
 
     @abstractmethod
     def matrix(self) -> np.ndarray:
@@ -58,10 +66,9 @@ class Warp(ABC):
         """The new K, the matrix that turns and perhaps mirrors OpenCV's camera space, and the new lens."""
 
     @abstractmethod
-    def footprint(self, halvings: int, height: int, width: int) -> Footprint:
-        """What `sample` reads of a picture that has this size after it has been halved so often."""
+    def _new_footprint(self, halvings: int, height: int, width: int) -> Footprint: ...
 
-    def _footprint(
+    def _with_reach(
         self, box: Box, strips: list[Strip], slack: float, halvings: int, size: tuple[int, int]
     ) -> Footprint:
         """`box` is around what this crop shows. `slack` enlarges the reach, for crops that are not plain turns."""
@@ -156,7 +163,7 @@ class AffineWarp(Warp):
         new_K[1, 0], new_K[2] = 0, (0, 0, 1)
         return new_K, turn
 
-    def footprint(self, halvings: int, height: int, width: int) -> Footprint:
+    def _new_footprint(self, halvings: int, height: int, width: int) -> Footprint:
         a, b, _, c, d, _ = self.affine
         crop_width, crop_height, center, (left, top, right, bottom) = self.framing[:4]
         x, y = (left + right) / 2, (top + bottom) / 2
@@ -169,7 +176,7 @@ class AffineWarp(Warp):
             if abs(by_x) > 0.01 * abs(by_y):
                 strips.append(regions.strip(x, y, -by_y / by_x, side / 2 / abs(by_x), center, halvings))
         box = x - half_width, y - half_height, x + half_width, y + half_height
-        return self._footprint(box, strips, self._skew, halvings, (height, width))
+        return self._with_reach(box, strips, self._skew, halvings, (height, width))
 
     def sample(self, picture: np.ndarray, halvings: int, smooth: bool, out: np.ndarray | None = None) -> np.ndarray:
         a, b, e, c, d, f = self.affine
@@ -212,7 +219,7 @@ class PerspectiveWarp(Warp):
         """The homography from the source's pixels, after the lens is undone."""
         assert self.source.K is not None
         homography = self.K @ self.turn @ np.linalg.inv(self.source.K)
-        length = _WITH_LENS if self.source.lens.distorts else _WITHOUT_LENS
+        length = WITH_LENS if self.source.lens.distorts else WITHOUT_LENS
         return np.asarray(homography * (length / np.linalg.norm(homography[2])))
 
     def lens_values(self) -> np.ndarray:
@@ -275,11 +282,11 @@ class PerspectiveWarp(Warp):
         self._map = places
         return np.asarray(places)
 
-    def footprint(self, halvings: int, height: int, width: int) -> Footprint:
+    def _new_footprint(self, halvings: int, height: int, width: int) -> Footprint:
         places, center = self._source_map(), self.framing.pixel_center
         x, y = places[..., 0], places[..., 1]
         box = float(x.min()) + center, float(y.min()) + center, float(x.max()) + center, float(y.max()) + center
-        return self._footprint(box, [], _PERSPECTIVE_SLACK, halvings, (height, width))
+        return self._with_reach(box, [], _PERSPECTIVE_SLACK, halvings, (height, width))
 
     def sample(self, picture: np.ndarray, halvings: int, smooth: bool, out: np.ndarray | None = None) -> np.ndarray:
         step = 1 << halvings
@@ -299,56 +306,3 @@ def _outline(box: Box, points_a_side: int) -> np.ndarray:
     on_edge = np.ones(x.shape, bool)
     on_edge[1:-1, 1:-1] = False
     return np.stack([x[on_edge], y[on_edge]], -1)
-
-
-def uncrop(points: Any, crop: Any, lens: Any = None) -> Any:
-    """Move points, such as a model's predictions, from the pixels of a crop to those of its source.
-
-    The joints of a mirrored crop keep their swapped order.
-
-    Args:
-        points: An array or a torch tensor of the shape (..., 2). More columns, such as a confidence, are kept.
-        crop: The `crop` of a row, (3, 3), or of a batch, (..., 3, 3). Its first axes are the first axes of `points`.
-        lens: The `crop_lens` of the same rows, which they have if a perspective crop undid a distortion.
-
-    Returns:
-        The points in the same shape. Floats keep their dtype, and a tensor stays on its device, without a gradient.
-
-    Raises:
-        UsageError: The shapes do not go together.
-    """
-    given, matrices = _as_array(points), _as_array(crop).astype(float)
-    batch_shape = matrices.shape[:-2]
-    if matrices.shape[-2:] != (3, 3):
-        raise UsageError(f"crop has the shape {matrices.shape}, but must be the (3, 3) matrix of a row, or a batch's.")
-    if given.ndim <= len(batch_shape) or given.shape[: len(batch_shape)] != batch_shape or given.shape[-1] < 2:
-        wanted = ", ".join([*map(str, batch_shape), "...", "2"])
-        raise UsageError(f"points has the shape {given.shape}, and with this crop it needs ({wanted}).")
-    lenses = None if lens is None else _as_array(lens)
-    if lenses is not None and lenses.shape != (*batch_shape, 9 + len(PINHOLE)):
-        raise UsageError(f"lens has the shape {lenses.shape}, but must be the crop_lens of the same rows.")
-    if lenses is None and np.isclose(np.linalg.norm(matrices[..., 2, :], axis=-1), _WITH_LENS).any():
-        warn(
-            "This crop undid a lens distortion, so these are pixels of the undistorted source. For those of the "
-            "stored image, call ps.uncrop(points, row['crop'], row['crop_lens'])."
-        )
-
-    result = given.astype(given.dtype if given.dtype.kind == "f" else float)
-    for at in np.ndindex(batch_shape):
-        if not matrices[at].any():
-            continue  # A batch pads a missing view with zeros.
-        pixels = through(np.linalg.inv(matrices[at]), given[at][..., :2].astype(float))
-        if lenses is not None and lenses[at].any():
-            K, coefficients = lenses[at][:9].reshape(3, 3), lenses[at][9:].tolist()
-            pixels = through(K, Lens(*coefficients).distort(through(np.linalg.inv(K), pixels)))
-        result[at][..., :2] = pixels
-    if hasattr(points, "new_tensor"):
-        like = points if points.is_floating_point() else points.float()
-        return like.new_tensor(result)
-    return result
-
-
-def _as_array(value: Any) -> np.ndarray:
-    if hasattr(value, "detach"):
-        return np.asarray(value.detach().cpu().double().numpy())
-    return np.asarray(value)

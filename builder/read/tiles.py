@@ -191,7 +191,7 @@ def encode(
     band_height = bands.shape[2]
     for number, band in enumerate(bands):
         _cut(rows[number * band_height : (number + 1) * band_height], band)
-        checksums += map(checksum, band.reshape(-1, tile_height * row_bytes))
+        checksums += [checksum(tile.data) for tile in band.reshape(-1, tile_height * row_bytes)]
     stored.data[SEAL_BYTES : SEAL_BYTES + head_size] = layout + np.array(checksums, np.uint64).tobytes()
     return stored, head_size
 

@@ -12,8 +12,9 @@ from ..codecs import images
 from ..codecs.registry import Codec
 from ..errors import UsageError, abbreviate
 from ..geometry import shapes
-from ..geometry.arrays import Arrays, Key, role_name
+from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry, checked
+from ..geometry.keys import Key, role_name
 from .columns import Column, resolve
 from .combined_rows import Concat, Join
 from .locations import Member, Row, SharedList, as_shared

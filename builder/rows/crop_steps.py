@@ -13,8 +13,9 @@ import numpy as np
 
 from ..errors import UsageError, abbreviate
 from ..geometry import crops, roles
-from ..geometry.arrays import Arrays, Key
+from ..geometry.arrays import Arrays
 from ..geometry.crops import Cropper
+from ..geometry.keys import Key
 from ..geometry.moves import Move
 from ..geometry.pictures import LazyPicture
 from ..geometry.regions import Box

@@ -10,9 +10,9 @@ import numpy as np
 from ..codecs.registry import codec_for
 from ..errors import UsageError, abbreviate, warn
 from ..geometry import cameras, roles, unassigned
-from ..geometry.arrays import Key, role_name
 from ..geometry.crops import Cropper
 from ..geometry.declaration import Geometry
+from ..geometry.keys import Key, role_name
 from ..geometry.opencv import opencv
 from ..lazy import lazy
 from . import bindings

@@ -11,9 +11,10 @@ import numpy as np
 
 from ..errors import UsageError, abbreviate, at_least
 from ..geometry import body_evidence, conventions, depth, evidence, faults, proposals
+from ..geometry.arguments import DEFAULT_TOLERANCE
 from ..geometry.arrays import Arrays
 from ..geometry.conventions import Poses
-from ..geometry.declaration import DEFAULT_TOLERANCE, Geometry
+from ..geometry.declaration import Geometry
 from ..geometry.depth import Surface
 from ..geometry.role_checks import Faults
 from ..read.reader import ShardReader, epoch_of, tables_of
