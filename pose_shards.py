@@ -10,6 +10,7 @@ from pose_shards_builder.convert.export_coco import export_coco
 from pose_shards_builder.convert.export_rec import export_rec
 from pose_shards_builder.convert.export_yolo import export_yolo
 from pose_shards_builder.convert.import_coco import import_coco
+from pose_shards_builder.convert.import_labels import import_labels
 from pose_shards_builder.convert.import_nerf import import_nerf
 from pose_shards_builder.convert.import_rec import import_rec
 from pose_shards_builder.convert.import_table import import_table
@@ -93,6 +94,7 @@ __all__ = [
     "export_yolo",
     "find_index_file",
     "import_coco",
+    "import_labels",
     "import_nerf",
     "import_rec",
     "import_table",

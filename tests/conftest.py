@@ -41,8 +41,8 @@ settings.load_profile("seeded")
 
 # With CORE_ONLY=1, only the extra `test-core` is installed, and a test that imports one of these is skipped.
 BEYOND_CORE = {
-    "accelerate", "dask", "distributed", "lightning", "moto", "playwright", "pycocotools", "s3fs", "torch", "torchdata",
-    "transformers", "viser", "webdataset",
+    "accelerate", "dask", "distributed", "lightning", "moto", "playwright", "pycocotools", "s3fs", "sleap_io", "torch",
+    "torchdata", "transformers", "viser", "webdataset",
 }  # fmt: skip
 
 

@@ -109,7 +109,7 @@ def test_several_skeletons_and_odd_records_come_back_too(coco):
         key = "image_id" if "image_id" in record else "id"
         record[key] = f"photo-{record[key]}"
     import_coco(coco)
-    coco["annotations"][-2]["area"] = 1200
+    coco["annotations"][-2]["area"] = 1200 * 0.53
     assert exported("shards") == coco
     shards = ps.ShardReader("shards")
     assert shards.pose("photo-25")["npz"][0]["keypoints"][1].tolist() == [[1, 2, 2], [3, 4, 1], [0, 0, 0]]
@@ -203,7 +203,7 @@ def test_yolo_files_follow_the_rules(coco):
     import_coco(coco | {"images": coco["images"][2:], "annotations": []}, split="validation")
     assert command("export-yolo", "shards", "out").out == "out: 4 images.\n"
     assert yaml.safe_load(Path("out/data.yaml").read_text()) == {
-        "path": os.path.abspath("out"), "train": "images/train", "val": "images/validation",
+        "train": "images/train", "val": "images/validation",
         "names": {0: "person", 1: "ball: red"}, "kpt_shape": [3, 3], "flip_idx": [0, 2, 1],
     }  # fmt: skip
     photos = sorted(Path("out/images/train").iterdir())
@@ -412,7 +412,7 @@ def test_blender_scenes_keep_their_splits_apart():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"w": 160, "h": 120}, "for 160x120 pixels, and the image has 80x60"),
+        ({"w": 160, "h": 90}, "for 160x90 pixels, and the image has 80x60"),
         ({"camera_model": "OPENCV_FISHEYE"}, "Undistort"),
         ({"frames": [{"file_path": "cam0/0"}]}, "transform_matrix is not 4x4"),
         ({"frames": [{"file_path": "../x.png"}, {"file_path": "gone"}]}, r"(?s)is outside.*gone is missing"),

@@ -12,7 +12,16 @@ def add_commands(add_command: AddCommand) -> None:
     parser = add_command(import_coco, "Turn images and a COCO annotation file into shards.")
     parser.add_argument("annotations", help="the JSON file")
     parser.add_argument("images", help="the folder that each file_name starts from")
+    _add_exif(parser)
+    parser.switch("--rescale", "scale the labels of images that have another size than the file gives")
     _add_importing(parser)
+
+    parser = add_command(import_labels, "Turn the labels of DeepLabCut, SLEAP, Label Studio or YOLO into shards.")
+    parser.add_argument("src", help="a DeepLabCut CSV or project, a .slp file, a Label Studio JSON, or a YOLO folder")
+    parser.flag("--root", "the folder in which the images and videos are; default: the project's, or that of src")
+    parser.switch("--predictions", "also import the instances that a model predicted")
+    _add_exif(parser)
+    _add_importing(parser, split=None)
 
     parser = add_command(import_table, "Turn files that a CSV, JSON Lines, Parquet or npz file lists into shards.")
     parser.add_argument("table", help="with a row for each image, and its path in file_name")
@@ -50,11 +59,17 @@ def add_commands(add_command: AddCommand) -> None:
     parser.switch("--replace", "overwrite an earlier set")
 
 
+def _add_exif(parser: Parser) -> None:
+    text = "which picture the labels of a photo with an EXIF orientation were made on; default: what the file tells"
+    parser.flag("--exif", text, choices=("upright", "stored"))
+
+
 def _add_importing(parser: Parser, split: str | None = "train") -> None:
     flags.add_destination(parser)
     flags.add_writing(parser, split=split)
     flags.add_taken_ids(parser)
     flags.add_scheduler(parser)
+    parser.switch("--skip-missing", "leave out what belongs to files that are missing")
     parser.switch("--dry-run", "check the list and show the shards, and write nothing")
 
 
@@ -81,6 +96,12 @@ def import_coco(**options: Any) -> None:
     from ..convert.import_coco import import_coco
 
     _import(import_coco, **options)
+
+
+def import_labels(**options: Any) -> None:
+    from ..convert.import_labels import import_labels
+
+    _import(import_labels, **options)
 
 
 def import_table(files: list[tuple[str, str]] | None, **options: Any) -> None:

@@ -13,11 +13,12 @@ from ..codecs.registry import codec_for
 from ..errors import ConflictError, UsageError, abbreviate, warn
 from ..format import schema as schemas
 from ..format.recordio import Record
+from ..format.schema import Schema
 from ..naming import matching
 from ..read import decoding, fetching
 from ..read.reader import ShardReader
 from ..rows.locations import Fetch
-from ..rows.row_table import Location, RowTable
+from ..rows.row_table import Location, RowId, RowTable
 from ..rows.skipping import Skipper
 from ..storage.local import PathLike, local_folder
 from ..storage.source import Source
@@ -36,61 +37,105 @@ def export_rec(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> int:
-    """Write train.rec, train.idx and property into `dest`, and return the number of images.
+    """Write one column as train.rec, train.idx and property. An image's label is its pose's, or else its pose id.
 
-    An image's label is its pose's label, or else its pose id. Poses with one label make one identity.
+    Args:
+        source: A set, or a reader of stored view rows.
+        dest: The folder.
+        sequential: Write one record an image. By default, poses with one label make one identity.
+        column: The images. By default `rgb`, or the only column of images.
+        split: The split to export.
+        replace: Overwrite an earlier set.
+        revision: The version to export.
+        token: The token for the Hub.
+        storage_options: The options for an fsspec URL.
+
+    Returns:
+        The number of images.
+
+    Raises:
+        UsageError: The column is unclear, or a row lacks its image or a label that RecordIO can hold.
+        ConflictError: `dest` has a set already.
     """
-    access: dict[str, Any] = {"revision": revision, "token": token, "storage_options": storage_options}
-    whole = source if isinstance(source, ShardReader) else ShardReader(source, split, **access)
-    table = whole.row_table
-    if {"views", "frames"} & set(table.fixed) or any(each.computed or each.inside for each in table.columns.values()):
+    if isinstance(source, ShardReader):
+        reader = source
+    else:
+        reader = ShardReader(source, split, revision=revision, token=token, storage_options=storage_options)
+    table = reader.row_table
+    if table.kind.items or any(stored.computed or stored.inside for stored in table.columns.values()):
         raise UsageError("export_rec copies stored images, so it needs a reader of plain view rows.")
-    if not replace and os.path.lexists(earlier := os.path.join(local_folder(dest), "train.rec")):
+    earlier = os.path.join(local_folder(dest), "train.rec")
+    if os.path.lexists(earlier) and not replace:
         raise ConflictError(f"{earlier} exists. Export into another folder, or pass --replace.")
-    schema = {name: whole.schema[each.stored] for name, each in table.columns.items()}
-    pictures = sorted(
-        (
-            name
-            for name in schema
-            if any(each == "bin" or codec_for(each).feature == "image" for each in schema[name]["endings"])
-        ),
-        key=matching.rank,
-    )
-    if column is None and (not pictures or (len(pictures) > 1 and matching.rank(pictures[0])[0])):
-        raise UsageError(f"Say with --column which of {abbreviate(list(schema), 20)} holds the images.")
-    column = column or pictures[0]
-    if column not in schema:
-        raise UsageError(f"There is no column {column!r}. The columns are {abbreviate(list(schema), 20)}.")
-    label, reader = schemas.label_column(table.queryable), _Files(table, (column, *["record"] * sequential))
-    if rest := [name for name in schema if name not in (column, label, "record")]:
-        warn(f"A record holds one file, so {abbreviate(rest, 20)} stay behind. {column} is exported.")
-    labels = whole.labels() if label else [None] * len(table)
-    height, width = schemas.image_size({column: schema[column]}) or _first_size(reader, column)
+    schema = {name: reader.schema[stored.stored] for name, stored in table.columns.items()}
+    column = _image_column(schema, column)
+    label_column = schemas.label_column(table.queryable)
+    left_behind = [name for name in schema if name not in (column, label_column, "record")]
+    if left_behind:
+        warn(f"A record holds one file, so {abbreviate(left_behind, 20)} stay behind. {column} is exported.")
+
+    files = _Files(table, (column, "record") if sequential else (column,), reader.epoch)
+    stored_labels = reader.labels() if label_column else [None] * len(table)
+    labels = [_label(table.identify(number), label, label_column) for number, label in enumerate(stored_labels)]
+    if not label_column:
+        _check_one_pose_an_id(table)
+    height, width = schemas.image_size({column: schema[column]}) or _first_size(files, column)
     if sequential:
-        with RecFiles(dest, (height, width)) as files:
-            for position, (row, each) in enumerate(zip(reader.rows(range(len(table))), labels, strict=True)):
-                ids = json.loads(row.get("record") or "{}")
-                value = stored_label(_label(row, each, label))
-                files.write(
-                    [(ids.get("key", position), Record(value, ids.get("id", position), ids.get("id2", 0), row[column]))]
-                )
-        return len(table)
-    keys = (table.locate(number, 0, ()).row for number in range(len(table)))
-    identities = [_label(row, each, label) for row, each in zip(keys, labels, strict=True)]
-    if not all(isinstance(each, int) for each in identities):
-        raise UsageError("The grouped layout needs whole numbers as labels. Export with --sequential.")
-    with RecBuilder(dest, (height, width)) as builder:
-        for identity, numbers in itertools.groupby(
-            np.argsort(identities, kind="stable").tolist(), identities.__getitem__
-        ):
-            builder.add(identity, [row[column] for row in reader.rows(numbers)])
+        _write_sequential(dest, (height, width), files, labels)
+    else:
+        _write_grouped(dest, (height, width), files, labels)
     return len(table)
 
 
-def _label(row: dict[str, Any], label: Any, column: str | None) -> Any:
-    if label is None and (column or "pose_id" not in row):
-        raise UsageError(f"{row['key']} has no label, and a record needs one.")
-    return row["pose_id"] if label is None else label
+def _image_column(schema: Schema, column: str | None) -> str:
+    if column is None:
+        pictures = sorted((name for name in schema if _holds_pictures(schema[name]["endings"])), key=matching.rank)
+        is_clear = len(pictures) == 1 or (len(pictures) > 1 and not matching.rank(pictures[0])[0])
+        if not is_clear:
+            raise UsageError(f"Say with --column which of {abbreviate(list(schema), 20)} holds the images.")
+        return pictures[0]
+    if column not in schema:
+        raise UsageError(f"There is no column {column!r}. The columns are {abbreviate(list(schema), 20)}.")
+    return column
+
+
+def _check_one_pose_an_id(table: RowTable) -> None:
+    poses: dict[int | None, object] = {}
+    for row in map(table.identify, range(len(table))) if table.is_mixed else ():
+        if poses.setdefault(row.pose_id, row.pose) != row.pose:
+            raise UsageError(
+                f"Several sets have a pose {row.pose_id} and no labels, so those would become one identity. "
+                "Pack them into one set with renumber=True first."
+            )
+
+
+def _holds_pictures(extensions: Iterable[str]) -> bool:
+    return any(extension == "bin" or codec_for(extension).feature == "image" for extension in extensions)
+
+
+def _write_sequential(dest: PathLike, size: tuple[int, int], files: "_Files", labels: list[Any]) -> None:
+    with RecFiles(dest, size) as written:
+        for position, (row, label) in enumerate(zip(files.rows(range(len(labels))), labels, strict=True)):
+            ids = json.loads(row.get("record") or "{}")  # `import-rec` keeps those that are not the position.
+            record = Record(stored_label(label), ids.get("id", position), ids.get("id2", 0), row[files.columns[0]])
+            written.write([(ids.get("key", position), record)])
+
+
+def _write_grouped(dest: PathLike, size: tuple[int, int], files: "_Files", labels: list[Any]) -> None:
+    if not all(isinstance(label, int) for label in labels):
+        raise UsageError("The grouped layout needs whole numbers as labels. Export with --sequential.")
+    by_label = np.argsort(labels, kind="stable").tolist()
+    with RecBuilder(dest, size) as builder:
+        for label, numbers in itertools.groupby(by_label, labels.__getitem__):
+            builder.add(label, [row[files.columns[0]] for row in files.rows(numbers)])
+
+
+def _label(row: RowId, label: Any, column: str | None) -> Any:
+    if label is not None:
+        return label
+    if column or row.pose_id is None:
+        raise UsageError(f"{row.key} has no label, and a record needs one.")
+    return row.pose_id
 
 
 class _Files(NamedTuple):
@@ -98,18 +143,19 @@ class _Files(NamedTuple):
 
     table: RowTable
     columns: tuple[str, ...]
+    epoch: int
 
     def rows(self, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
         def as_bytes(location: Location, fetch: Fetch) -> dict[str, Any]:
             return decoding.row(location, fetch, lambda member, *_: fetch(member.shard, member.number))
 
-        for _, row in Skipper("error").good(fetching.in_order(self.table, numbers, 0, self.columns), as_bytes):
+        for _, row in Skipper("error").good(fetching.in_order(self.table, numbers, self.epoch, self.columns), as_bytes):
             if row[self.columns[0]] is None:
                 raise UsageError(f"{row['key']} has no {self.columns[0]}, so nothing was exported.")
             yield row
 
 
-def _first_size(reader: _Files, column: str) -> tuple[int, ...]:
+def _first_size(files: _Files, column: str) -> tuple[int, ...]:
     """`property` has room for one size only."""
-    data = next(reader.rows([0]))[column]
+    data = next(files.rows([0]))[column]
     return images.describe(data)[1][:2] if data and images.extension_of(data) else (112, 112)

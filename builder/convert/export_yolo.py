@@ -1,22 +1,36 @@
 """`export-yolo`: images and their keypoints as Ultralytics' pose format, without recompressing."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import yaml
 
-from ..errors import ConflictError, abbreviate, warn
+from ..codecs import jpeg, pillow
+from ..errors import ConflictError, DecodeError, abbreviate, counted, warn
 from ..geometry.declaration import Geometry
 from ..geometry.moves import flip_order
-from ..read.reader import ShardReader, tables_of
+from ..read.reader import ShardReader, epoch_of, tables_of
 from ..storage.local import PathLike, local_folder, write_inside
 from ..storage.source import Source
-from . import exporting
-from .exporting import Photo, Record
+from . import exporting, orientation
+from .coco_records import Record
+from .exporting import Annotated, Image, Instance, Photo
 
 _NO_VALIDATION = "# The set has no split called val or validation, so `val` is the training set. Change that.\n"
+# Ultralytics passes over a file unless both its extension and its content are of one of these formats.
+_EXTENSIONS = {
+    "JPEG": ("jpg", "jpeg"),
+    "MPO": ("jpg", "jpeg"),
+    "PNG": ("png",),
+    "BMP": ("bmp",),
+    "WEBP": ("webp",),
+    "TIFF": ("tif", "tiff"),
+}
+_SHORTEST_SIDE = 10  # It takes a smaller image for corrupt.
 
 
 def export_yolo(
@@ -31,63 +45,132 @@ def export_yolo(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> int:
-    """Write data.yaml, images/<split>/ and labels/<split>/ into `dest`, and return the number of images.
+    """Write data.yaml, images/<split>/ and labels/<split>/ into a folder. The format has no crowds, so it gets none.
 
-    The format has no crowds, so those are left out. The other arguments are those of `export_coco`.
+    Args:
+        source: A set, or a reader, whose rows are exported as they are in its epoch.
+        dest: The folder, which can be moved afterwards.
+        split: Export only this split.
+        geometry: Takes the place of the declared one.
+        category: The name for instances that no imported file has named.
+        replace: Overwrite files that are there and differ.
+        revision: The version to export.
+        token: The token for the Hub.
+        storage_options: The options for an fsspec URL.
+
+    Returns:
+        The number of images.
+
+    Raises:
+        UsageError: The geometry lacks the image, or both keypoints and boxes.
+        ConflictError: A file that differs is there already, or the splits differ in a category.
     """
-    root, epoch = local_folder(dest), source.epoch if isinstance(source, ShardReader) else 0
+    root = local_folder(dest)
     tables = tables_of(source, split, revision=revision, token=token, storage_options=storage_options)
 
-    def save(name: str, photo: Photo) -> str:
-        write_inside(os.path.join(root, "images", name, photo.name), photo.data, root, replace)
-        return photo.name
+    def save(split: str, photo: Photo) -> str:
+        extension, data = _readable_file(photo)
+        write_inside(os.path.join(root, "images", split, f"{photo.stem}.{extension}"), data, root, replace)
+        return f"{photo.stem}.{extension}"
 
     splits = {
-        name: exporting.annotated(table, geometry, epoch, category, functools.partial(save, name))
+        name: exporting.annotated(table, geometry, epoch_of(source), category, functools.partial(save, name))
         for name, table in tables.items()
     }
+    images = [image for annotated in splits.values() for image in annotated.images]
+    instances = [instance for image in images for instance in image.instances]
+    categories = _categories(splits.values(), {instance.category_id for instance in instances})
+    classes = {category_id: number for number, category_id in enumerate(categories)}
+    joints = _joint_count(splits.values(), instances)
+    for name, annotated in splits.items():
+        for image in annotated.images:
+            lines = [_line(instance, image, classes[instance.category_id], joints) for instance in image.instances]
+            write_inside(
+                os.path.join(root, "labels", name, image.photo.stem + ".txt"), "".join(lines).encode(), root, replace
+            )
+        _warn_of_left_overs(os.path.join(root, "images", name), annotated.images)
+    tiny = [image.key for image in images if min(image.photo.turn.size) < _SHORTEST_SIDE]
+    if tiny:
+        warn(
+            f"YOLO passes over {counted(len(tiny), 'image')} under {_SHORTEST_SIDE} pixels a side: {abbreviate(tiny)}."
+        )
+    write_inside(os.path.join(root, "data.yaml"), _data_yaml(splits, categories, joints).encode(), root, replace)
+    return len(images)
+
+
+def _readable_file(photo: Photo) -> tuple[str, bytes]:
+    """The stored file, unless Ultralytics would pass it over, or its releases differ in whether they turn it."""
+    kind = None
+    with contextlib.suppress(DecodeError), pillow.opened(photo.data) as image:
+        kind = image.format
+    if kind not in _EXTENSIONS or (photo.turn.orientation != 1 and not photo.data.startswith(jpeg.START)):
+        return "png", orientation.as_png(photo.stem, photo.data)
+    extensions = _EXTENSIONS[kind]
+    return photo.extension if photo.extension in extensions else extensions[0], photo.data
+
+
+def _categories(splits: Collection[Annotated], used: Collection[Any]) -> dict[Any, Record]:
+    """A class that has no instance keeps its number, but a category that only stands above the others is no class."""
     categories: dict[Any, Record] = {}
-    for each in (each for found in splits.values() for each in found.header["categories"]):
-        if categories.setdefault(each["id"], each).get("name") != each.get("name"):
-            raise ConflictError(f"The splits differ in the category {each['id']}. Export them one by one.")
-    annotations = [each for found in splits.values() for _, _, own, _ in found.images for each in own]
-    categories |= {each.get("category_id"): {} for each in annotations if each.get("category_id") not in categories}
-    classes = {each: at for at, each in enumerate(categories)}
-    joints = max((len(each.get("keypoints") or ()) for each in categories.values()), default=0)
-    joints = max([joints, *(len(each.get("keypoints") or ()) // 3 for each in annotations)])
-    for name, found in splits.items():
-        for path, _, own, size in found.images:
-            lines = (_line(each, classes[each.get("category_id")], joints, size) for each in own)
-            label = os.path.join(root, "labels", name, os.path.splitext(path)[0] + ".txt")
-            write_inside(label, "".join(lines).encode(), root, replace)
-        folder = os.path.join(root, "images", name)
-        if found.images and (others := sorted(set(os.listdir(folder)) - {path for path, *_ in found.images})):
-            warn(f"{folder} also holds {abbreviate(others)}, which YOLO would train on. Remove what is left over.")
+    for annotated in splits:
+        for category_id, category in annotated.categories.by_id.items():
+            if categories.setdefault(category_id, category).get("name") != category.get("name"):
+                raise ConflictError(f"The splits differ in the category {category_id}. Export them one by one.")
+
+    def is_root(category: Record) -> bool:
+        others = (other for other in categories.values() if other is not category)
+        is_a_parent = "name" in category and any(other.get("supercategory") == category["name"] for other in others)
+        return is_a_parent and category.get("supercategory") in (None, "", "none") and category["id"] not in used
+
+    return {category_id: category for category_id, category in categories.items() if not is_root(category)}
+
+
+def _joint_count(splits: Collection[Annotated], instances: Collection[Instance]) -> int:
+    counts = [len(instance.keypoints) for instance in instances]
+    for annotated in splits:
+        counts += [len(geometry.joints) for geometry in annotated.geometries if geometry.has_keypoints2d]
+    return max(counts, default=0)
+
+
+def _line(instance: Instance, image: Image, class_number: int, joints: int) -> str:
+    """One coordinate outside 0 to 1 would make the loader skip the whole image."""
+    keypoints, box, size = instance.keypoints, instance.box_or_extent(), image.photo.turn.size
+    if instance.is_crowd or not box.any():
+        return ""
+    if not image.path.endswith(".png"):  # The loader turns a JPEG by its EXIF orientation.
+        turn = image.photo.turn
+        keypoints = turn.keypoints(keypoints, image.geometry.pixel_center, upright=True)
+        box, size = turn.box(box, upright=True), turn.upright_size
+    centre, half = box[:2] + box[2:] / 2, np.maximum(box[2:], 1) / 2
+    low, high = np.clip((centre - half) / size, 0, 1), np.clip((centre + half) / size, 0, 1)
+    if not (high > low).all():
+        return ""
+    points = np.zeros((joints, 3))
+    points[: len(keypoints)] = keypoints / (*size, 1)
+    points[((points[:, :2] < 0) | (points[:, :2] > 1)).any(1)] = 0
+    numbers = [*(low + high) / 2, *(high - low), *points.ravel()]
+    return " ".join([str(class_number), *(f"{number:.8f}".rstrip("0").rstrip(".") for number in numbers)]) + "\n"
+
+
+def _warn_of_left_overs(folder: str, images: Collection[Image]) -> None:
+    others = sorted(set(os.listdir(folder)) - {image.path for image in images}) if images else []
+    if others:
+        warn(f"{folder} also holds {abbreviate(others)}, which YOLO would train on. Remove what is left over.")
+
+
+def _data_yaml(splits: Mapping[str, Annotated], categories: Mapping[Any, Record], joints: int) -> str:
+    """It has no `path`, so Ultralytics takes the file's own folder, wherever that is by then."""
     train = "train" if "train" in splits else next(iter(splits))
     val = next((name for name in ("val", "validation", "valid") if name in splits), train)
-    data: Record = {"path": root, "train": f"images/{train}", "val": f"images/{val}"}
-    data |= {"test": "images/test"} if "test" in splits else {}
-    data["names"] = {at: str(categories[each].get("name", each)) for each, at in classes.items()}
+    data: Record = {"train": f"images/{train}", "val": f"images/{val}"}
+    if "test" in splits:
+        data["test"] = "images/test"
+    names = [str(category.get("name", category_id)) for category_id, category in categories.items()]
+    data["names"] = dict(enumerate(names))
     if joints:
         data["kpt_shape"] = [joints, 3]
-        pairs = {each.flip_pairs for found in splits.values() for each in found.geometries}
+        pairs = {geometry.flip_pairs for annotated in splits.values() for geometry in annotated.geometries}
         if len(pairs) == 1 and None not in pairs:  # Without flip_idx, Ultralytics does not flip.
             data["flip_idx"] = flip_order(pairs.pop(), joints).tolist()
-    text = _NO_VALIDATION * (val == train) + yaml.safe_dump(data, sort_keys=False, default_flow_style=None)
-    write_inside(os.path.join(root, "data.yaml"), text.encode(), root, replace)
-    return sum(len(found.images) for found in splits.values())
-
-
-def _line(annotation: Record, number: int, joints: int, size: tuple[int, int]) -> str:
-    """One coordinate outside 0 to 1 would make the loader skip the whole image."""
-    x, y, width, height = box = exporting.box_of(annotation)
-    half = np.maximum((width, height), 1) / 2
-    low, high = (np.clip((np.array((x + width / 2, y + height / 2)) + side * half) / size, 0, 1) for side in (-1, 1))
-    if annotation.get("iscrowd") or not any(box) or not (high > low).all():
-        return ""
-    points, given = np.zeros((joints, 3)), annotation.get("keypoints") or ()
-    points.ravel()[: len(given)] = given
-    points[:, :2] /= size
-    points[~((points[:, :2] >= 0) & (points[:, :2] <= 1)).all(1) | ~(points[:, 2] > 0)] = 0
-    numbers = [*(low + high) / 2, *(high - low), *points.ravel()]
-    return " ".join([str(number), *(f"{each:.8f}".rstrip("0").rstrip(".") for each in numbers)]) + "\n"
+    text = yaml.safe_dump(data, sort_keys=False, default_flow_style=None)
+    return _NO_VALIDATION + text if val == train else text

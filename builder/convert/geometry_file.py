@@ -20,9 +20,11 @@ def read(path: PathLike) -> Geometry:
         node = yaml_text.compose(read_text(path), yaml.BaseLoader)
         if not isinstance(node, yaml.MappingNode):
             raise UsageError("it needs a line for each role, such as `K: npz.K`.")
-        names, values = {folded(field.name): field.name for field in dataclasses.fields(Geometry)}, {}
+        names = {folded(field.name): field.name for field in dataclasses.fields(Geometry)}
+        values = {}
         for key, value in node.value:
-            if (name := names.get(folded(str(key.value)), str(key.value))) in values:
+            name = names.get(folded(str(key.value)), str(key.value))
+            if name in values:
                 raise UsageError(f"{name} is there twice. Remove line {key.start_mark.line + 1}, or the other.")
             values[name] = _typed(name, yaml.BaseLoader("").construct_document(value))
         return Geometry.from_dict(values)

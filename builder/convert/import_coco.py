@@ -1,166 +1,338 @@
-"""`import-coco`: images and a COCO annotation file into shards, with every record kept as it is."""
+"""`import-coco`: images and a COCO annotation file into shards, with every record kept."""
 
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
-from typing_extensions import Unpack
 
 from ..codecs import npz
-from ..codecs.images import describe
-from ..errors import ConflictError, DecodeError, UsageError, abbreviate, warn
+from ..errors import ConflictError, DecodeError, abbreviate, warn
 from ..geometry.declaration import Geometry
 from ..geometry.joint_names import guess_flip_pairs
 from ..naming.layouts import Place
-from ..storage.local import PathLike, read_file
+from ..storage.local import PathLike
+from ..write.pack import Layout
+from ..write.poses import Content
 from ..write.reports import PackReport
-from . import importing
-from .importing import VIEW, FileList, PackOptions
+from . import coco_records, importing, orientation, values, wholebody
+from .coco_records import Ids, Record
+from .file_list import FileList
+from .importing import VIEW
+from .orientation import Exif, LabelledPhoto, Turn
+from .values import BadValue
 
-Record = dict[str, Any]
-_NUMBERS = {int, float}
+_SINGULAR = {"images": "image", "annotations": "annotation", "categories": "category"}
 
 
-def import_coco(annotations: PathLike, images: PathLike, dest: PathLike, **options: Unpack[PackOptions]) -> PackReport:
-    """Each image becomes a pose with its id: `rgb`, `npz` with the arrays of its instances, and `coco`, its records.
+@dataclass(slots=True)
+class _Photo:
+    record: Record
+    annotations: list[Record] = field(default_factory=list)
+    path: str = ""
+    turn: Turn | None = None
+    labelled_upright: bool = False
 
-    `images` is the folder that each `file_name` starts from. The options are those of `pack`.
+    @property
+    def listed_size(self) -> orientation.Size | None:
+        return values.size(self.record.get("width"), self.record.get("height"))
+
+
+class _ArrayLayout(NamedTuple):
+    """What the npz of every image has."""
+
+    joints: int
+    with_parts: bool  # The last joints are those that WholeBody adds.
+    integer_keys: list[str]
+
+
+def import_coco(
+    annotations: PathLike,
+    images: PathLike,
+    dest: PathLike,
+    *,
+    exif: Exif = None,
+    rescale: bool = False,
+    skip_missing: bool = False,
+    poses_per_shard: int | None = None,
+    layout: Layout | None = None,
+    split: str = "train",
+    replace: bool = False,
+    update: bool = False,
+    renumber: bool = False,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    dry_run: bool = False,
+    progress: bool | None = None,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> PackReport:
+    """Turn a COCO file and its images into shards.
+
+    Each image becomes a pose with its id: `rgb`, `npz` with the arrays of its instances, and `coco` with its records.
+
+    Args:
+        annotations: The JSON file.
+        images: The folder that each `file_name` starts from.
+        dest: A folder, hf://datasets/user/repo or s3://bucket/prefix.
+        exif: "upright" or "stored": which picture the labels of a photo with an EXIF orientation were made on. By
+            default, the sizes in the file tell.
+        rescale: Scale the labels of an image that has another size than its record gives.
+        skip_missing: Leave out the images that are not there, with a warning.
+        poses_per_shard: As for `pack`, like `layout`, `split`, `replace`, `update`, `renumber`, `workers`,
+            `executor`, `dry_run`, `progress`, `token` and `storage_options`.
+
+    Returns:
+        The report of the pack.
+
+    Raises:
+        MissingError: Listed files are missing. The message lists these and all other problems.
+        NamingError: Records are malformed, or paths lead out of `images`.
+        UsageError: Only `exif` can tell which way some labels go.
+        ConflictError: The destination has other categories, or other poses with these ids.
     """
-    listing, document = FileList(annotations, images), importing.read_json(annotations)
+    options = importing.pack_options(locals())
+    listing = FileList(annotations, images, skip_missing)
+    document = importing.read_json(annotations)
     if not isinstance(document, dict) or not document.get("images"):
         raise DecodeError(f'{annotations} lists no "images", so it is no COCO annotation file. Results files are not.')
-    photos, records, categories = (_by_id(listing, document, key) for key in ("images", "annotations", "categories"))
-    names = {each: category["keypoints"] for each, category in categories.items() if category.get("keypoints")}
-    of_photo: dict[Any, list[Record]] = {photo: [] for photo in photos}
-    lengths = {len(each) for each in names.values()}
-    for record in records.values():
-        if problem := _problem(record, of_photo, names):
-            listing.problem(f"annotation {record['id']}", problem)
-        else:
-            of_photo[record["image_id"]].append(record)
-            lengths.add(len(record.get("keypoints") or ()) // 3)
-    paths = [listing.path(f"image {each}", photo.get("file_name")) for each, photo in photos.items()]
-    listing.refuse("if that is wrong, give another folder of images.")
-    if resized := [path for path, photo in zip(paths, photos.values(), strict=True) if _has_other_size(path, photo)]:
-        warn(
-            f"{len(resized):,} images do not have the width and height that {annotations} gives: "
-            f"{abbreviate(resized)}. If they were resized or have an EXIF orientation, their keypoints do not fit them."
-        )
-    whole = [key for key in ("id", "category_id") if all(_is_int64(each.get(key)) for each in records.values())]
-    joints = max(lengths, default=0)
+    categories = _categories(listing, document)
+    photos = _photos(listing, document, categories)
+    listing.finish("if that is wrong, give another folder of images.")
+
+    seen = [
+        LabelledPhoto(f"image {photo.record['id']}", photo.turn, photo.listed_size, bool(photo.annotations))
+        for photo in photos
+    ]
+    for photo, is_upright in zip(photos, orientation.labelled_upright(annotations, seen, exif), strict=True):
+        photo.labelled_upright = is_upright
+    _fit_sizes(listing, photos, rescale)
+
+    records = [record for photo in photos for record in photo.annotations]
+    skeletons = [category for category in categories.values() if category.get("keypoints")]
+    arrays = _array_layout(records, skeletons)
+    identities = importing.identities([photo.record["id"] for photo in photos], options)
     poses = [
-        importing.pose(
-            identity,
-            {
-                importing.place_of("rgb", VIEW, path): path,
-                Place("npz", VIEW, "npz"): functools.partial(_arrays, joints, whole, of_photo[each]),
-                Place("coco", VIEW, "json"): functools.partial(_records, photo, of_photo[each]),
-            },
-        )
-        for (each, photo), path, identity in zip(
-            photos.items(), paths, importing.identities(list(photos), options), strict=True
-        )
+        importing.pose(identity, _files(photo, arrays)) for identity, photo in zip(identities, photos, strict=True)
     ]
     geometry = Geometry(
         image="rgb",
-        keypoints2d="npz.keypoints" if joints else None,
+        keypoints2d="npz.keypoints" if arrays.joints else None,
         bbox="npz.bbox",
         crowd="npz.iscrowd",
-        per_instance=[*(f"npz.{key}" for key in whole), "coco.annotations"],
-        **_skeleton(annotations, [categories[each] for each in names], joints),
+        per_instance=[*(f"npz.{key}" for key in arrays.integer_keys), "coco.annotations"],
+        **_skeleton(annotations, skeletons, arrays),
     )
-    rest = {key: value for key, value in document.items() if key not in ("images", "annotations")}
-    metadata = functools.partial(_metadata, annotations, rest, options.get("replace", False))
-    return importing.write(dest, {options.get("split", "train"): poses}, geometry, options, metadata)
+    header = {key: value for key, value in document.items() if key not in ("images", "annotations")}
+    metadata = functools.partial(with_header, annotations, header, replace)
+    return importing.write(dest, {split: poses}, geometry, options, metadata)
 
 
-def _has_other_size(path: str, photo: Record) -> bool:
-    """Sets write 0 or -1 for a size that they do not know."""
-    size = photo.get("width"), photo.get("height")
-    if not all(isinstance(side, (int, float)) and side > 0 for side in size):
-        return False
-    try:
-        return describe(read_file(path))[1][1::-1] != size
-    except DecodeError:
-        return False  # Packing warns of it.
+def _listed(listing: FileList, document: Record, key: str) -> list[tuple[str, Record]]:
+    """The records of one list, each after its place. An annotation needs no id."""
+    records = document.get(key) or []
+    if not isinstance(records, list):
+        listing.problem(key, "it is no list")
+        return []
+    listed, ids = [], set()
+    for position, record in enumerate(records):
+        where = f"{key}[{position}]"
+        if not isinstance(record, dict):
+            listing.problem(where, "it is no object")
+        elif key == "annotations" and record.get("id") is None:
+            listed.append((where, record))
+        elif type(record.get("id")) not in (int, float, str):
+            listing.problem(where, 'it has no "id"')
+        elif record["id"] in ids:
+            listing.problem(where, f"the id {record['id']} is there twice")
+        else:
+            ids.add(record["id"])
+            listed.append((f"{_SINGULAR[key]} {record['id']}", record))
+    return listed
+
+
+def _categories(listing: FileList, document: Record) -> dict[Any, Record]:
+    categories = {}
+    for where, category in _listed(listing, document, "categories"):
+        try:
+            categories[category["id"]] = category | {"keypoints": coco_records.joint_names(category)}
+        except BadValue as error:
+            listing.problem(where, str(error))
+    return categories
+
+
+def _photos(listing: FileList, document: Record, categories: dict[Any, Record]) -> list[_Photo]:
+    """The images that are there, each with its annotations in their standard form."""
+    listed = _listed(listing, document, "images")
+    photos = {record["id"]: _Photo(record) for _, record in listed}
+    photo_ids, category_ids = Ids(photos), Ids(categories)
+    for where, record in _listed(listing, document, "annotations"):
+        try:
+            photo_id = photo_ids.get(record.get("image_id"))
+            if photo_id is None:
+                raise BadValue(f"no image has its image_id, {values.shown(record.get('image_id'))}")
+            record["image_id"] = photo_id
+            photos[photo_id].annotations.append(_annotation(record, categories, category_ids))
+        except BadValue as error:
+            listing.problem(where, str(error))
+    for where, record in listed:
+        photo = photos[record["id"]]
+        photo.path = listing.path(where, record.get("file_name", record.get("coco_url")))
+        photo.turn = Turn.of_file(photo.path) if photo.path else None
+        for side in ("width", "height"):
+            if isinstance(record.get(side), str) and photo.listed_size:
+                record[side] = values.number(side, record[side])
+    return [photo for photo in photos.values() if photo.path]
+
+
+def _annotation(record: Record, categories: dict[Any, Record], category_ids: Ids) -> Record:
+    if isinstance(record.get("category_id"), (list, dict)):
+        raise BadValue("its category_id must be one id")
+    category_id = category_ids.get(record.get("category_id"))
+    joints = 0
+    if category_id is not None:
+        record["category_id"] = category_id
+        joints = len(categories[category_id]["keypoints"])
+    record = coco_records.standard_annotation(record, joints)
+    count = len(record.get("keypoints") or ()) // 3
+    names_the_parts_too = count + wholebody.JOINTS == joints and coco_records.has_parts(record)
+    if count and joints and count != joints and not names_the_parts_too:
+        raise BadValue(f"it has {count} keypoints, and its category has {joints}")
+    return record
+
+
+def _fit_sizes(listing: FileList, photos: Sequence[_Photo], rescale: bool) -> None:
+    """A size that differs may be that of an image that was resized since, or may simply be wrong."""
+    differing = []
+    for photo in photos:
+        if photo.turn is None or photo.listed_size in (None, photo.turn.size, photo.turn.upright_size):
+            continue
+        differing.append(photo.path)
+        if rescale:
+            _rescale(listing, photo, photo.turn.upright_size if photo.labelled_upright else photo.turn.size)
+    if rescale:
+        listing.refuse_problems()
+    elif differing:
+        warn(
+            f"{len(differing):,} images do not have the width and height that {listing.source} gives: "
+            f"{abbreviate(differing)}. If they were resized after labelling, their labels do not fit them: import "
+            "with rescale=True (--rescale) then."
+        )
+
+
+def _rescale(listing: FileList, photo: _Photo, size: tuple[int, int]) -> None:
+    factors = np.divide(size, photo.listed_size or size)
+    photo.record.update(width=size[0], height=size[1])
+    for record in photo.annotations:
+        if isinstance(record.get("segmentation"), dict):
+            listing.problem(
+                f"annotation {record.get('id')}", "its mask cannot be rescaled. Use the images that it fits"
+            )
+        for key, value in record.items():
+            if value and (key == "keypoints" or key in (part.key for part in wholebody.PARTS)):
+                points = np.reshape(value, (-1, 3)) * (*factors, 1)
+                record[key] = coco_records.keypoint_fields(points, len(points), with_parts=False)["keypoints"]
+            elif key.endswith("box") and _is_box(value):
+                record[key] = (np.tile(factors, 2) * value).tolist()
+        outline = coco_records.polygons(record)
+        if outline:
+            record["segmentation"] = [(ring * factors).ravel().tolist() for ring in outline]
+        if type(record.get("area")) in (int, float):
+            record["area"] *= float(factors.prod())
+
+
+def _is_box(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 4 and all(type(side) in (int, float) for side in value)
+
+
+def _array_layout(records: Sequence[Record], skeletons: Sequence[Record]) -> _ArrayLayout:
+    named = max((len(category["keypoints"]) for category in skeletons), default=0)
+    given = max((len(record.get("keypoints") or ()) // 3 for record in records), default=0)
+    joints = max(named, given)
+    with_parts = any(map(coco_records.has_parts, records))
+    if with_parts and named != given + wholebody.JOINTS:
+        joints += wholebody.JOINTS
+    integer_keys = [key for key in ("id", "category_id") if all(_is_int64(record.get(key)) for record in records)]
+    return _ArrayLayout(joints, with_parts, integer_keys)
 
 
 def _is_int64(value: Any) -> bool:
     return type(value) is int and abs(value) < 1 << 63
 
 
-def _by_id(listing: FileList, document: Record, key: str) -> dict[Any, Record]:
-    found: dict[Any, Record] = {}
-    records = document.get(key) or []
-    for at, record in enumerate(records if isinstance(records, list) else [None]):
-        if not isinstance(record, dict) or type(record.get("id")) not in (int, float, str):
-            listing.problem(f"{key}[{at}]", 'it has no "id"')
-        elif found.setdefault(record["id"], record) is not record:
-            listing.problem(f"{key}[{at}]", f"the id {record['id']} is there twice")
-            if key == "images":
-                listing.path(f"{key}[{at}]", record.get("file_name"))
-    return found
+def _files(photo: _Photo, layout: _ArrayLayout) -> dict[Place, Content]:
+    return {
+        importing.place_of("rgb", VIEW, photo.path): photo.path,
+        Place("npz", VIEW, "npz"): functools.partial(_arrays, photo, layout),
+        Place("coco", VIEW, "json"): functools.partial(_records, photo),
+    }
 
 
-def _problem(record: Record, photos: dict[Any, Any], names: dict[Any, Sequence[str]]) -> str | None:
-    photo, category = record.get("image_id"), record.get("category_id")
-    if type(photo) not in (int, float, str) or photo not in photos:
-        return f"no image has its image_id, {photo!r}"
-    if isinstance(category, (list, dict)) or record.get("iscrowd") not in (None, 0, 1):
-        return "its category_id must be one id, and its iscrowd 0 or 1"
-    points, box = record.get("keypoints") or [], record.get("bbox") or [0] * 4
-    if not isinstance(box, list) or len(box) != 4 or not _NUMBERS.issuperset(map(type, box)):
-        return "its bbox is not four numbers"
-    if not isinstance(points, list) or len(points) % 3 or not _NUMBERS.issuperset(map(type, points)):
-        return "its keypoints are not a flat list of x, y, v"
-    if points and category in names and len(points) != 3 * len(names[category]):
-        return f"it has {len(points) // 3} keypoints, and its category has {len(names[category])}"
-    return None
-
-
-def _arrays(joints: int, whole: Sequence[str], records: list[Record]) -> bytes:
-    """Shorter skeletons are padded with unlabelled joints."""
-    arrays: dict[str, Any] = {"keypoints": np.zeros((len(records), joints, 3))} if joints else {}
-    for row, record in zip(arrays.get("keypoints", ()), records, strict=False):
-        points = record.get("keypoints") or ()
-        row.ravel()[: len(points)] = points
-    arrays["bbox"] = np.array([record.get("bbox") or [0] * 4 for record in records], float).reshape(-1, 4)
+def _arrays(photo: _Photo, layout: _ArrayLayout) -> bytes:
+    """They fit the stored pixels, whichever way the records go."""
+    records = photo.annotations
+    keypoints = np.zeros((len(records), layout.joints, 3))
+    boxes = np.zeros((len(records), 4))
+    for instance, record in enumerate(records):
+        keypoints[instance] = coco_records.keypoints_of(record, layout.joints, layout.with_parts)
+        boxes[instance] = coco_records.box_of(record, keypoints[instance])
+        if photo.turn and photo.labelled_upright:
+            keypoints[instance] = photo.turn.keypoints(keypoints[instance], pixel_center=0, upright=False)
+            boxes[instance] = photo.turn.box(boxes[instance], upright=False)
+    arrays: dict[str, np.ndarray] = {"keypoints": keypoints} if layout.joints else {}
+    arrays["bbox"] = boxes
     arrays["iscrowd"] = np.array([bool(record.get("iscrowd")) for record in records], bool)
-    return npz.dumps(arrays | {key: np.array([record[key] for record in records], np.int64) for key in whole})
+    for key in layout.integer_keys:
+        arrays[key] = np.array([record[key] for record in records], np.int64)
+    return npz.dumps(arrays)
 
 
-def _records(photo: Record, records: list[Record]) -> bytes:
-    return json.dumps({"image": photo, "annotations": records}, separators=(",", ":")).encode()
+def _records(photo: _Photo) -> bytes:
+    records: Record = {"image": photo.record, "annotations": photo.annotations}
+    if photo.labelled_upright:
+        records["upright"] = True
+    return json.dumps(records, separators=(",", ":")).encode()
 
 
-def _skeleton(source: PathLike, categories: list[Record], length: int) -> dict[str, Any]:
+def _skeleton(source: PathLike, categories: list[Record], layout: _ArrayLayout) -> dict[str, Any]:
     """A geometry has one skeleton, so it gets only what holds for every category."""
-    joints = [list(map(str, category["keypoints"])) for category in categories]
-    if not joints or max(map(len, joints)) != length:
+    body_joints = layout.joints - wholebody.JOINTS if layout.with_parts else layout.joints
+    bodies = [category["keypoints"][:body_joints] for category in categories]
+    if not bodies or max(map(len, bodies)) != body_joints:
         return {}
-    pairs = [guess_flip_pairs(each) for each in joints]
-    found: dict[str, Any] = {"flip_pairs": pairs[0]} if pairs.count(pairs[0]) == len(pairs) else {}
-    if joints.count(joints[0]) < len(joints):
-        return found
-    bones = categories[0].get("skeleton") or []
+    skeleton: dict[str, Any] = {}
+    pairs = [guess_flip_pairs(names) for names in bodies]
+    if pairs[0] is not None and pairs.count(pairs[0]) == len(pairs):
+        skeleton["flip_pairs"] = pairs[0] + (wholebody.flip_pairs(body_joints) if layout.with_parts else [])
+    if bodies.count(bodies[0]) < len(bodies):
+        return skeleton
+
+    names = categories[0]["keypoints"]
+    skeleton["joints"] = names if len(names) == layout.joints else [*names, *wholebody.NAMES]
     try:
-        if all((category.get("skeleton") or []) == bones for category in categories):
-            found["bones"] = Geometry(joints=joints[0], bones=[(one - 1, other - 1) for one, other in bones]).bones
-    except (UsageError, TypeError, ValueError):
-        warn(f"The skeleton in {source} does not count its joints from 1 to {length}, so no bones are declared.")
-    return found | {"joints": joints[0]}
+        bones = [coco_records.bones(category) for category in categories]
+    except BadValue as error:
+        warn(f"No bones are declared, because of a category in {source}: {error}.")
+        return skeleton
+    if bones.count(bones[0]) == len(bones):
+        added = wholebody.bones(names, body_joints) if len(names) < layout.joints else []
+        skeleton["bones"] = bones[0] + added
+    return skeleton
 
 
-def _metadata(source: PathLike, rest: Record, replace: bool, stored: Any) -> Any:
-    """A split has one `info` and one list of categories, also after a second file is imported into it."""
+def with_header(source: PathLike, header: Record, replace: bool, stored: Any) -> Any:
+    """A split's metadata with a COCO header. It has one `info` and one list of categories, also after a second file."""
     if stored is not None and not isinstance(stored, dict):
         raise ConflictError(f"The split has metadata that {source} would overwrite. Import into another folder.")
     known = (stored or {}).get("coco") or {}
-    differing = [key for key in rest if known.get(key, rest[key]) != rest[key]]
-    if "categories" in differing and not replace:
+    if replace:
+        return (stored or {}) | {"coco": known | header}
+    differing = [key for key in header if known.get(key, header[key]) != header[key]]
+    if "categories" in differing:
         raise ConflictError(f"{source} has other categories than the split. Import it into another folder.")
-    if differing and not replace:
+    if differing:
         warn(f"The split keeps its own {abbreviate(differing)}, and not that of {source}.")
-    return (stored or {}) | {"coco": known | rest if replace else rest | known}
+    return (stored or {}) | {"coco": header | known}

@@ -2,6 +2,7 @@
 
 import array
 import glob
+import itertools
 import json
 import math
 import os
@@ -38,7 +39,26 @@ def import_rec(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> PackReport:
-    """`src` is a .rec file or its folder. Each identity of a grouped set becomes a pose, or else each record."""
+    """Turn an MXNet RecordIO set into shards. Each identity of a grouped set becomes a pose, or else each record.
+
+    Args:
+        src: A .rec file, or its folder.
+        dest: A folder, `hf://datasets/user/name` or a bucket's URL.
+        poses_per_shard: As for `pack`, like all that follow.
+        layout: How files are named in the tars.
+        split: The split to write.
+        replace: Whether to remove what the split holds.
+        workers: The number of processes.
+        progress: Whether to show a progress bar. By default, in a terminal.
+        token: For the Hub.
+        storage_options: For a bucket.
+
+    Returns:
+        What was written.
+
+    Raises:
+        DamagedError: If the .rec or the .idx file is cut or damaged. Nothing is written then.
+    """
     change = Transaction(
         dest,
         split,
@@ -68,8 +88,10 @@ def _rec_file(src: PathLike) -> str:
     if os.path.isfile(path):
         return path
     found = sorted(glob.glob(os.path.join(glob.escape(path), "*.[rR][eE][cC]")))
-    if os.path.join(path, "train.rec") in found or len(found) == 1:
-        return found[0] if len(found) == 1 else os.path.join(path, "train.rec")
+    if len(found) == 1:
+        return found[0]
+    if os.path.join(path, "train.rec") in found:
+        return os.path.join(path, "train.rec")
     if found:
         raise UsageError(f"{src} has {abbreviate(list(map(os.path.basename, found)))}. Name one of them.")
     raise MissingError(f"{src} is no .rec file, and no folder that holds one.")
@@ -98,10 +120,13 @@ def _table(path: str) -> tuple[np.ndarray, bool]:
         if not has_keys:
             table["key"] = table["pose"]
         return table, False
-    identities = np.asarray(labels)[is_image]
-    table = table[is_image]
-    if (wrong := ~((identities >= 0) & (identities < 1e18) & (identities == np.floor(identities)))).any():
-        at = int(np.argmax(wrong))
+    return _by_identity(path, table[is_image], np.asarray(labels)[is_image], has_keys), True
+
+
+def _by_identity(path: str, table: np.ndarray, identities: np.ndarray, has_keys: bool) -> np.ndarray:
+    is_identity = (identities >= 0) & (identities < 1e18) & (identities == np.floor(identities))
+    if not is_identity.all():
+        at = int(np.argmin(is_identity))
         raise DamagedError(f"{path}: record {table['key'][at]} has the label {identities[at]}, which is no identity.")
     if identities.max() > LARGEST_EXACT:
         warn(
@@ -109,7 +134,9 @@ def _table(path: str) -> tuple[np.ndarray, bool]:
             "Identities may be merged."
         )
     table["pose"] = identities
-    return table[np.lexsort((table["key"], table["pose"]) if has_keys else (table["pose"],))], True
+    if has_keys:
+        return table[np.lexsort((table["key"], table["pose"]))]
+    return table[np.argsort(table["pose"], kind="stable")]
 
 
 def _is_grouped(path: str, table: np.ndarray, labels: np.ndarray, ranges: np.ndarray, ends: np.ndarray) -> bool:
@@ -147,17 +174,17 @@ def _read_keys(path: str, table: np.ndarray) -> bool:
     lines = np.fromiter(recordio.index_lines(idx), np.dtype((np.int64, 2))).reshape(-1, 2)
     keys, offsets = lines[:, 0], lines[:, 1]
     at = np.searchsorted(table["offset"], offsets).clip(max=len(table) - 1)
-    if (wrong := table["offset"][at] != offsets).any():
-        key, offset = lines[np.argmax(wrong)].tolist()
-        cause = (
-            f"past the end of {path}, so that file is cut"
-            if offset >= os.path.getsize(path)
-            else "where no record starts"
-        )
+    is_misplaced = table["offset"][at] != offsets
+    if is_misplaced.any():
+        key, offset = lines[np.argmax(is_misplaced)].tolist()
+        cause = "where no record starts"
+        if offset >= os.path.getsize(path):
+            cause = f"past the end of {path}, so that file is cut"
         raise DamagedError(f"{idx}: record {key} should start at byte {offset:,}, {cause}. Download both files again.")
     for values, what in ((at, "the same offset"), (keys, "the same key")):
         order = np.argsort(values, kind="stable")
-        if len(twice := np.flatnonzero(np.diff(values[order]) == 0)):
+        twice = np.flatnonzero(np.diff(values[order]) == 0)
+        if len(twice):
             one, other = keys[order[twice[0] : twice[0] + 2]].tolist()
             raise DamagedError(f"{idx}: record {one} and record {other} have {what}. Download it again, or delete it.")
     if len(lines) < len(table):
@@ -178,10 +205,9 @@ class _Records:
     def __iter__(self) -> Iterator[Pose]:
         poses, starts = np.unique(self.table["pose"], return_index=True)
         rows = self.table.tolist()
+        spans = itertools.pairwise([*starts.tolist(), len(rows)])
         with open(self.path, "rb", buffering=1 << 16) as file:
-            for pose_id, start, end in zip(
-                poses.tolist(), starts.tolist(), [*starts[1:].tolist(), len(rows)], strict=True
-            ):
+            for pose_id, (start, end) in zip(poses.tolist(), spans, strict=True):
                 files: dict[str, bytes] = {}
                 for view, (offset, key, _) in enumerate(rows[start:end]):
                     record = self._read(file, offset, key)
@@ -202,9 +228,14 @@ class _Records:
             raise DamagedError(f"{self.path} changed during the import: record {key} {error}.") from None
 
 
+def _survives_as_integer(label: float) -> bool:
+    is_negative_zero = label == 0 and math.copysign(1, label) < 0
+    return label.is_integer() and abs(label) < 1e18 and not is_negative_zero
+
+
 def _header_files(record: Record, key: int, position: int) -> dict[str, bytes]:
     label = record.label
-    if isinstance(label, float) and label.is_integer() and abs(label) < 1e18 and (label or math.copysign(1, label) > 0):
+    if isinstance(label, float) and _survives_as_integer(label):
         files = {"label.cls": b"%d" % label}
     else:
         files = {"label.npy": npy.dumps(np.array(label, np.float32))}

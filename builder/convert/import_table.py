@@ -1,29 +1,36 @@
 """`import-table`: files that a table lists, each with its row."""
 
 import collections
+import contextlib
 import functools
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
-from typing_extensions import Unpack
 
 from ..codecs.registry import codec_for
-from ..errors import MissingError, UsageError, abbreviate, warn
+from ..errors import MissingError, UsageError, abbreviate, counted, warn
 from ..geometry.declaration import Geometry
 from ..naming.layouts import RESERVED, Place
 from ..storage.local import PathLike
 from ..write.encoding import encode
+from ..write.pack import Layout
 from ..write.poses import Content
 from ..write.reports import PackReport
 from . import importing, tables
-from .importing import VIEW, FileList, PackOptions
+from .file_list import FileList
+from .importing import VIEW
 from .tables import Table, folded
 
 Names = str | Sequence[str] | None
-_PHOTOS = ("file_name", "filename", "imgname", "image_path")  # The first of these that a table has is `rgb`.
+_Poses = dict[int | str, dict[Place, Content]]
+
+_PHOTOS = ("file_name", "filename", "imgname", "image_path", "file_names")  # The first that a table has is `rgb`.
+_OTHER_FILES = re.compile(r"(.+)_file_names?")
 _OWN_COLUMNS = (*RESERVED, "meta", "name", "constants")
 
 
@@ -38,65 +45,84 @@ def import_table(
     frame: str | None = None,
     *,
     decimal: str | None = None,
-    **options: Unpack[PackOptions],
+    skip_missing: bool = False,
+    poses_per_shard: int | None = None,
+    layout: Layout | None = None,
+    split: str = "train",
+    replace: bool = False,
+    update: bool = False,
+    renumber: bool = False,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    dry_run: bool = False,
+    progress: bool | None = None,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> PackReport:
-    """Each row of a CSV, JSON Lines, Parquet or npz file becomes a view, with its files and with its cells as `meta`.
+    """Turn the files that a table lists into shards. Each row becomes a view, with its cells as `meta`.
 
-    Paths start from `root`, by default the table's folder. `files` maps columns of the shards to columns of the table;
-    by default `file_name` is `rgb`, and `X_file_name` is `X`. Rows with one value in the column `pose`, or in
-    `sequence` and `frame`, are one pose, whose views `view` names. Else each row is a pose. `decimal` is a CSV's
-    decimal mark. The options are those of `pack`.
+    Args:
+        table: A CSV, TSV, JSON Lines, Parquet or npz file.
+        dest: A folder, hf://datasets/user/repo or s3://bucket/prefix.
+        root: The folder that the paths start from. By default the table's.
+        files: Maps columns of the shards to columns of the table. By default `file_name` is `rgb`, and `X_file_name`
+            is `X`. A list of files, as in `X_file_names`, gives `X_0`, `X_1` and so on.
+        pose: Rows with one value in these columns are one pose. By default, each row is a pose.
+        view: The columns that name the views of a pose.
+        sequence: With `frame`, in the place of `pose`: the columns that name poses like walk/7.
+        frame: The column with the number of the frame.
+        decimal: The decimal mark of a CSV, "." or ",".
+        skip_missing: Leave out the files that are not there, and the rows that then have none, with a warning.
+        poses_per_shard: As for `pack`, like `layout`, `split`, `replace`, `update`, `renumber`, `workers`,
+            `executor`, `dry_run`, `progress`, `token` and `storage_options`.
+
+    Returns:
+        The report of the pack.
+
+    Raises:
+        MissingError: Listed files are missing. The message lists these and all other problems.
+        NamingError: Rows name one view twice, or paths lead out of `root`.
+        DecodeError: The table is malformed.
+        UsageError: A column is not there, or numbers depend on `decimal`.
     """
+    options = importing.pack_options(locals())
     if bool(sequence) != bool(frame) or (pose and sequence):
         raise UsageError("Group the rows either by pose, or by both sequence and frame.")
     if os.path.isdir(table):
         raise UsageError(f"{table} is a folder. Give the table in it, such as metadata.csv.")
-    named = set(map(folded, files.values())) if files else set(_PHOTOS)
-    found = tables.read(
-        table, lambda name: folded(name) in named or (not files and folded(name).endswith("_file_name")), decimal
-    )
-    if not found.rows:
+    rows = tables.read(table, functools.partial(_names_files, files), decimal)
+    if not rows.rows:
         raise MissingError(f"{table} has no rows.")
-    listing = FileList(table, os.path.dirname(os.path.abspath(os.path.expanduser(table))) if root is None else root)
-    columns = _file_columns(table, found, files)
-    keys = _keys(listing, found, sequence or pose)
-    if frame:
-        frames = _keys(listing, found, frame)
-        for at in (at for at, each in enumerate(frames) if not re.fullmatch(r"[0-9]{1,18}", str(each))):
-            listing.problem(found.where(at), f"the frame {frames[at]!r} is no whole number from 0")
-        keys = [f"{key}/{str(each).lstrip('0') or 0}" for key, each in zip(keys, frames, strict=True)]
-    views = list(map(str, _keys(listing, found, view))) if view else [VIEW] * len(keys)
-    poses: dict[int | str, dict[Place, Content]] = {}
-    seen: dict[tuple[int | str, str], int] = {}
-    for at, (key, own) in enumerate(zip(importing.identities(keys, options), views, strict=True)):
-        row, where = found.rows[at], found.where(at)
-        if (first := seen.setdefault((key, own), at)) != at:
-            what = f"the view {own} of {key}" if view else f"the pose {key}, and no column is given as its view,"
-            listing.problem(where, f"{what} is there twice: also in {found.where(first)}")
-        if not importing.is_name(own):
-            listing.problem(where, f"{own!r} cannot name a view")
-        listed = {column: cell for column, name in columns.items() if (cell := _plain(row.get(name))) not in (None, "")}
-        if not listed:
-            listing.problem(where, "it names no file")
-        paths = {column: listing.path(where, cell) for column, cell in listed.items()}
-        places = poses.setdefault(key, {})
-        places |= {importing.place_of(column, own, path): path for column, path in paths.items()}
-        places[Place("meta", own, found.extension)] = functools.partial(encode, f"meta.{found.extension}", row)
-    listing.refuse("if that is wrong, give another root (--root).")
-    if found.constants:
+    if root is None:
+        root = os.path.dirname(os.path.abspath(os.path.expanduser(table)))
+    listing = FileList(table, root, skip_missing)
+    columns = _file_columns(table, rows, files)
+    keys = _frame_names(listing, rows, sequence, frame) if frame else _keys(listing, rows, pose)
+    views = list(map(str, _keys(listing, rows, view))) if view else None
+    poses = _poses(listing, rows, columns, importing.identities(keys, options), views)
+    listing.finish("if that is wrong, give another root (--root).")
+
+    _warn_of_nested_files(table, rows)
+    if rows.constants:
         warn(
-            f"{abbreviate(list(found.constants))} of {table} has no item for each row, and goes whole into `constants`."
+            f"{abbreviate(list(rows.constants))} of {table} has no item for each row, and goes whole into `constants`."
         )
-        shared = functools.partial(bytes, encode("constants.npz", found.constants))
+        constants = encode("constants.npz", rows.constants)
         for places in poses.values():
-            places[Place("constants", None, "npz")] = shared
-    made = [importing.pose(key, places) for key, places in poses.items()]
+            places[Place("constants", None, "npz")] = constants
     geometry = Geometry() if importing.stored_geometry(dest, options) else _geometry(poses)
-    return importing.write(dest, {options.get("split", "train"): made}, geometry, options)
+    return importing.write(dest, {split: [importing.pose(*item) for item in poses.items()]}, geometry, options)
+
+
+def _names_files(files: Mapping[str, str] | None, column: str) -> bool:
+    if files:
+        return folded(column) in map(folded, files.values())
+    return folded(column) in _PHOTOS or _OTHER_FILES.fullmatch(folded(column)) is not None
 
 
 def _plain(cell: Any) -> Any:
-    cell = cell.item() if isinstance(cell, np.ndarray) and cell.size == 1 else cell
+    if isinstance(cell, np.ndarray):
+        cell = cell.item() if cell.size == 1 else cell.tolist()
     return os.fsdecode(cell) if isinstance(cell, bytes) else cell
 
 
@@ -108,15 +134,21 @@ def _column(source: PathLike, table: Table, wanted: str) -> str:
 
 
 def _file_columns(source: PathLike, table: Table, files: Mapping[str, str] | None) -> dict[str, str]:
+    """From each column of the shards to the column of the table that names its files."""
     if not files:
-        usual = [("rgb", name) for name in _PHOTOS if name in map(folded, table.names)][:1]
-        usual += [(folded(name)[:-10], name) for name in table.names if folded(name).endswith("_file_name")]
-        if len(files := dict(usual)) < len(usual):
+        names = list(map(folded, table.names))
+        usual = [("rgb", name) for name in _PHOTOS if name in names][:1]
+        if "file_names" in names and usual != [("rgb", "file_names")]:
+            usual.append(("file", "file_names"))
+        usual += [(match[1], match[0]) for match in map(_OTHER_FILES.fullmatch, names) if match]
+        files = dict(usual)
+        if len(files) < len(usual):
             raise UsageError(f"Two columns of {source} would get one name. Name them with files= (--files).")
     if not files:
         raise tables.no_files(source, f"It has {abbreviate(table.names, 30)}")
-    if wrong := [name for name in files if name in _OWN_COLUMNS or not re.fullmatch(r"\w[\w -]*", name)]:
-        raise UsageError(f"Files cannot go into a column {wrong[0]!r}. Give it another name with files= (--files).")
+    for name in files:
+        if name in _OWN_COLUMNS or not re.fullmatch(r"\w[\w -]*", name):
+            raise UsageError(f"Files cannot go into a column {name!r}. Give it another name with files= (--files).")
     return {column: _column(source, table, name) for column, name in files.items()}
 
 
@@ -126,25 +158,100 @@ def _keys(listing: FileList, table: Table, wanted: Names) -> list[Any]:
         return list(range(len(table.rows)))
     names = [_column(listing.source, table, name) for name in ([wanted] if isinstance(wanted, str) else wanted)]
     keys = []
-    for at, row in enumerate(table.rows):
-        cells = [_plain(row.get(name)) for name in names]
-        cells = [int(cell) if type(cell) is float and cell.is_integer() else cell for cell in cells]
-        cells = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
+    for number, row in enumerate(table.rows):
+        cells = [_key_cell(row.get(name)) for name in names]
         for name, cell in zip(names, cells, strict=True):
             if not isinstance(cell, (str, int, float)) or cell != cell or cell == "" or not str(cell).isprintable():
-                listing.problem(
-                    table.where(at), f"its {name} is {'empty' if cell is None else repr(cell)}, which cannot group rows"
-                )
+                shown = "empty" if cell is None else repr(cell)
+                listing.problem(table.where(number), f"its {name} is {shown}, which cannot group rows")
         keys.append(cells[0] if len(cells) == 1 else "/".join(map(str, cells)))
     return keys
 
 
-def _geometry(poses: Mapping[Any, Mapping[Place, Content]]) -> Geometry:
+def _key_cell(cell: Any) -> Any:
+    cell = _plain(cell)
+    if type(cell) is float and cell.is_integer():
+        return int(cell)
+    return cell.strip() if isinstance(cell, str) else cell
+
+
+def _frame_names(listing: FileList, table: Table, sequence: Names, frame: str) -> list[str]:
+    names = []
+    pairs = zip(_keys(listing, table, sequence), _keys(listing, table, frame), strict=True)
+    for row, (sequence_name, number) in enumerate(pairs):
+        if not re.fullmatch(r"[0-9]{1,18}", str(number)):
+            listing.problem(table.where(row), f"the frame {number!r} is no whole number from 0")
+        names.append(f"{sequence_name}/{str(number).lstrip('0') or 0}")
+    return names
+
+
+def _poses(
+    listing: FileList, table: Table, columns: Mapping[str, str], keys: Sequence[int | str], views: Sequence[str] | None
+) -> _Poses:
+    poses: _Poses = {}
+    first_rows: dict[tuple[int | str, str], int] = {}
+    for number, (key, row) in enumerate(zip(keys, table.rows, strict=True)):
+        view, where = views[number] if views else VIEW, table.where(number)
+        first = first_rows.setdefault((key, view), number)
+        if first != number:
+            what = f"the view {view} of {key}" if views else f"the pose {key}, and no column is given as its view,"
+            listing.problem(where, f"{what} is there twice: also in {table.where(first)}")
+        if not importing.is_name(view):
+            listing.problem(where, f"{view!r} cannot name a view")
+        listed = _listed_files(row, columns)
+        if not listed:
+            listing.problem(where, "it names no file")
+        if len(dict(listed)) < len(listed):
+            listing.problem(where, "two of its files would go into one column. Name them with files= (--files)")
+        paths = {column: listing.path(where, name) for column, name in listed}
+        places: dict[Place, Content] = {
+            importing.place_of(column, view, path): path for column, path in paths.items() if path
+        }
+        if places:
+            places[Place("meta", view, table.extension)] = functools.partial(encode, f"meta.{table.extension}", row)
+            poses.setdefault(key, {}).update(places)
+    return poses
+
+
+def _listed_files(row: Mapping[str, Any], columns: Mapping[str, str]) -> list[tuple[str, Any]]:
+    """Each file's column in the shards, and its name. In a CSV, a list of files is written as JSON."""
+    listed = []
+    for column, name in columns.items():
+        cell = _plain(row.get(name))
+        if isinstance(cell, str) and cell.startswith(('["', "[]")):
+            with contextlib.suppress(ValueError):
+                cell = json.loads(cell)
+        if isinstance(cell, list):
+            listed += [(f"{column}_{position}", _plain(item)) for position, item in enumerate(cell)]
+        else:
+            listed.append((column, cell))
+    return [(column, cell) for column, cell in listed if cell not in (None, "")]
+
+
+def _warn_of_nested_files(source: PathLike, table: Table) -> None:
+    """The `datasets` folder formats also read a `file_name` inside a cell."""
+    nested = set()
+    for row in table.rows:
+        for name, cell in row.items():
+            inner = cell[0] if isinstance(cell, list) and cell else cell
+            if isinstance(inner, dict) and any(_names_files(None, str(key)) for key in inner):
+                nested.add(name)
+    if nested:
+        warn(
+            f"The files that are named inside {counted(len(nested), 'column')} of {source} are not imported: "
+            f"{abbreviate(sorted(nested))}. Give each a column of its own, such as mask_file_name."
+        )
+
+
+def _geometry(poses: _Poses) -> Geometry:
     """A table tells no more than which files are pictures, so a set's own geometry comes first."""
-    holds = collections.defaultdict(list)
-    for column, extension in {(place.column, place.extension) for places in poses.values() for place in places}:
-        holds[column].append(codec_for(extension).name == "image")
-    pictures = sorted(column for column, each in holds.items() if all(each))
+    extensions = collections.defaultdict(set)
+    for places in poses.values():
+        for place in places:
+            extensions[place.column].add(place.extension)
+    pictures = sorted(
+        column for column in extensions if all(codec_for(end).name == "image" for end in extensions[column])
+    )
     masks = [name for name in pictures if re.fullmatch(r"masks?|seg(mentation)?", name)]
     image = next((name for name in ("rgb", "image") if name in pictures), None)
     return Geometry(image=image, masks=masks, depth="depth" if "depth" in pictures else None)

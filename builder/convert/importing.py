@@ -1,4 +1,4 @@
-"""What all imports of listed files share: finding the files, refusing a bad list whole, and writing the poses."""
+"""What all imports of listed files share: reading the list, and writing the poses."""
 
 import functools
 import json
@@ -7,11 +7,14 @@ import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
+import yaml
+
+from .. import yaml_text
 from ..codecs import images
 from ..codecs.registry import codec_for
-from ..errors import DecodeError, MissingError, NamingError, counted
+from ..errors import DecodeError, MissingError
 from ..format.manifest import Manifest
 from ..format.versions import Manifests
 from ..geometry.declaration import Geometry
@@ -63,45 +66,19 @@ def read_json(path: PathLike) -> Any:
         raise DecodeError(f"{path} is not JSON: {error}. If it is cut, download it again.") from None
 
 
-class FileList:
-    """Collects everything that is wrong with a list of files, so that one run shows it all."""
+def read_yaml(path: PathLike) -> dict[str, Any]:
+    try:
+        document = yaml_text.load(read_text(path))
+    except (yaml.YAMLError, ValueError) as error:
+        raise DecodeError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(document, dict):
+        raise DecodeError(f"{path} is not YAML with a key on each line.")
+    return document
 
-    def __init__(self, source: PathLike, root: PathLike) -> None:
-        self.source, self.root = source, os.path.abspath(os.path.expanduser(root))
-        self._problems: list[str] = []
-        self._listed = self._missing = 0
-        if not os.path.isdir(self.root):
-            raise MissingError(f"{root} is no folder. Give the folder that the paths in {source} start from.")
 
-    def problem(self, where: str, text: str) -> None:
-        self._problems.append(f"{where}: {text}")
-
-    def path(self, where: str, name: Any, folder: str = "", extensions: Sequence[str] = ()) -> str:
-        """A listed file, or "". Windows' separators count too. `extensions` are tried where the name has none."""
-        if not isinstance(name, str) or not name.strip() or "\0" in name:
-            self.problem(where, f"{name!r} is no file name")
-            return ""
-        self._listed += 1
-        path = os.path.normpath(os.path.join(self.root, folder, name.replace("\\", "/")))
-        if not path.startswith(os.path.join(self.root, "")):
-            self.problem(where, f"{name} is outside {self.root}")
-            return ""
-        found = [path] if os.path.isfile(path) else [each for end in extensions if os.path.isfile(each := path + end)]
-        if len(found) != 1:
-            self._missing += not found
-            self.problem(where, f"{name} may be any of {', '.join(found)}" if found else f"{name} is missing")
-        return found[0] if len(found) == 1 else ""
-
-    def refuse(self, remedy: str) -> None:
-        """`remedy` says how to give another root."""
-        if problems := self._problems:
-            if self._missing == self._listed > 100:
-                problems = [*problems[:5], f"and so on: none of the {self._listed:,} files is in {self.root}"]
-            raise (MissingError if self._missing else NamingError)(
-                f"{self.source} has {counted(len(self._problems), 'problem')}, so nothing was written. "
-                + (f"Paths start from {self.root}; {remedy}" if self._missing else "Fix these and run it again:")
-                + "".join(f"\n  {each}" for each in problems)
-            )
+def pack_options(arguments: Mapping[str, Any]) -> PackOptions:
+    """Those of an import's arguments that are for the pack."""
+    return cast(PackOptions, {name: arguments[name] for name in PackOptions.__annotations__})
 
 
 def place_of(column: str, view: str, path: str) -> Place:
@@ -120,7 +97,9 @@ def is_name(text: str) -> bool:
 
 def pose(identity: int | str, files: Mapping[Place, Content]) -> Pose:
     named = {place: (layouts.tree_name(place), content) for place, content in files.items()}
-    return Pose.of_files(NO_ID, named, identity) if isinstance(identity, str) else Pose.of_files(identity, named)
+    if isinstance(identity, str):
+        return Pose.of_files(NO_ID, named, identity)
+    return Pose.of_files(identity, named)
 
 
 def identities(values: Sequence[Any], options: PackOptions) -> Sequence[int | str]:
@@ -140,9 +119,7 @@ def write(
     options: PackOptions,
     metadata: Callable[[Any], Any] = lambda stored: None,
 ) -> PackReport:
-    """`metadata` gets what the split has stored, and gives what is to be stored."""
-    if unknown := options.keys() - PackOptions.__annotations__.keys():
-        raise TypeError(f"There is no option {min(unknown)!r}.")
+    """Write all splits in one change. `metadata` gets what the split has stored, and gives what is to be stored."""
     given: dict[str, Any] = {name: value for name, value in options.items() if name != "split"}
     change = Transaction(dest, **given)
     if geometry.fields():

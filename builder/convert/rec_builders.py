@@ -113,7 +113,8 @@ def stored_label(label: Any) -> float | tuple[float, ...]:
         raise UsageError(f"A label is a number or a flat list of numbers, and this is {label!r}.")
     with np.errstate(over="ignore"):
         kept = given.astype(np.float32)
-    if any(a != b and a == a for a, b in zip(given.ravel().tolist(), kept.ravel().tolist(), strict=True)):
+    pairs = zip(given.ravel().tolist(), kept.ravel().tolist(), strict=True)
+    if any(before != after and not math.isnan(before) for before, after in pairs):
         remedy = (
             "Cast it to float32 first" if given.dtype.kind == "f" else f"Number the classes up to {LARGEST_EXACT:,}"
         )
@@ -136,19 +137,35 @@ def _payload(image: Any) -> bytes:
         what = f"a {image.dtype} array of shape {image.shape}" if isinstance(image, np.ndarray) else repr(image)[:60]
         raise UsageError(f"An image is encoded bytes, or a uint8 array in BGR or grey, and this is {what}.")
     file = io.BytesIO()
-    PIL.Image.fromarray(image[..., ::-1] if shape[2:] == (3,) else image.reshape(shape[:2])).save(
-        file, "JPEG", quality=JPEG_QUALITY
-    )
+    pixels = image[..., ::-1] if shape[2:] == (3,) else image.reshape(shape[:2])
+    PIL.Image.fromarray(pixels).save(file, "JPEG", quality=JPEG_QUALITY)
     return file.getvalue()
 
 
 class SeqRecBuilder(RecFiles):
-    """Writes train.rec, train.idx and property into the folder `path`: one record an image, labels in any order."""
+    """Writes train.rec, train.idx and property into the folder `path`: one record an image, labels in any order.
+
+    Args:
+        path: The folder. An earlier set there stays whole until `close`.
+        image_size: The height and width for the file `property`.
+
+    Raises:
+        ConflictError: Another builder is writing to the folder.
+    """
 
     _count = 0
 
     def add(self, label: Any, img: Any, is_image: bool = True) -> None:
-        """`img` is a BGR array, which is stored as JPEG, or with `is_image=False` encoded bytes."""
+        """Add one record.
+
+        Args:
+            label: A whole number from 0, or a flat list of numbers.
+            img: A BGR array, which is stored as JPEG, or encoded bytes.
+            is_image: False insists that `img` is bytes.
+
+        Raises:
+            UsageError: float32 would round the label, or `img` is no image.
+        """
         if not is_image and not isinstance(img, (bytes, bytearray, memoryview)):
             raise UsageError(f"With is_image=False, img must be encoded bytes, and this is a {type(img).__name__}.")
         value = stored_label(label)
@@ -158,7 +175,15 @@ class SeqRecBuilder(RecFiles):
 
 
 class RecBuilder(RecFiles):
-    """Writes train.rec, train.idx and property into the folder `path`, with the images grouped by identity."""
+    """Writes train.rec, train.idx and property into the folder `path`, with the images grouped by identity.
+
+    Args:
+        path: The folder. An earlier set there stays whole until `close`.
+        image_size: The height and width for the file `property`.
+
+    Raises:
+        ConflictError: Another builder is writing to the folder.
+    """
 
     def __init__(self, path: PathLike, image_size: tuple[int, int] = (112, 112)) -> None:
         super().__init__(path, image_size)
@@ -166,7 +191,15 @@ class RecBuilder(RecFiles):
         self._last = -1.0
 
     def add(self, label: int, imgs: Iterable[Any]) -> None:
-        """Add an identity's images, each a BGR array or encoded bytes. Labels must rise."""
+        """Add all images of one identity.
+
+        Args:
+            label: A whole number above that of the identity before.
+            imgs: BGR arrays, which are stored as JPEG, or encoded bytes.
+
+        Raises:
+            UsageError: The label does not rise, there are no images, or the layout has no room for them.
+        """
         value, payloads, first = _identity(label), list(map(_payload, imgs)), self._edges[-1]
         if value <= self._last:
             raise UsageError(

@@ -12,12 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..codecs import npy, npz
-from ..errors import DecodeError, MissingError, ShardError, UsageError, abbreviate, counted, one_of, warn
+from ..errors import DecodeError, ShardError, UsageError, abbreviate, counted, one_of, unreadable, warn
 from ..storage.local import PathLike
 from .importing import read_text
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
+_THOUSANDS_MARK = "[,'\u00a0\u202f]"
+_GROUPED = re.compile(rf"-?[1-9][0-9]{{0,2}}({_THOUSANDS_MARK}[0-9]{{3}})+(\.[0-9]+)?")
+_DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
+_SAY_DECIMAL = "Say which it is with decimal=',' or decimal='.' (--decimal)."
 _MOST_CONSTANT_BYTES = 1 << 16
 
 
@@ -48,7 +52,7 @@ def read(path: PathLike, is_files: Callable[[str], bool], decimal: str | None) -
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read()
     except OSError as error:
-        raise MissingError(f"{path} cannot be read: {error.strerror}.") from None
+        raise unreadable(f"{path} cannot be read: {error.strerror}.", error) from None
     return _npz(path, data, is_files) if extension == ".npz" else _parquet(path, data)
 
 
@@ -61,13 +65,15 @@ def _lines(path: PathLike, text: str, separator: str) -> Iterator[tuple[int, lis
         raise DecodeError(f"{path}, line {reader.line_num}: {error}. Look for a stray quote up to there.") from None
 
 
-def _header(path: PathLike, text: str, is_files: Callable[[str], bool]) -> tuple[int, str]:
-    """The first line that names a column of files, and the separator with which it does. Titles may be above it."""
+def _from_header_on(path: PathLike, text: str, is_files: Callable[[str], bool]) -> tuple[str, str]:
+    """The text with the titles above its header emptied, and its separator. The header names a column of files."""
     lines = text[:100_000].splitlines(keepends=True)[:100]
-    for at, line in enumerate(lines):
-        found = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True), []) for each in ",;\t|"}
-        if fitting := [each for each, cells in found.items() if any(map(is_files, cells))]:
-            return sum(map(len, lines[:at])), max(fitting, key=lambda each: len(found[each]))
+    for number, line in enumerate(lines):
+        cells = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ",;\t|"}
+        fitting = [mark for mark in cells if any(map(is_files, cells[mark]))]
+        if fitting:
+            start = sum(map(len, lines[:number]))
+            return "\n" * number + text[start:], max(fitting, key=lambda mark: len(cells[mark]))
     first = next((line.strip()[:200] for line in lines if line.strip()), "")
     raise no_files(path, f"Its first line is {first!r}")
 
@@ -80,58 +86,89 @@ def no_files(path: PathLike, has: str) -> UsageError:
 
 
 def _csv(path: PathLike, is_files: Callable[[str], bool], decimal: str | None) -> Table:
-    start, separator = _header(path, text := read_text(path), is_files)
-    (_, header), *lines = _lines(path, "\n" * len(text[:start].splitlines()) + text[start:], separator)
-    names = [name.strip() or f"column_{at + 1}" for at, name in enumerate(header)]
-    if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+    text, separator = _from_header_on(path, read_text(path), is_files)
+    (_, header), *lines = _lines(path, text, separator)
+    names = [name.strip() or f"column_{position + 1}" for position, name in enumerate(header)]
+    twice = [name for name in dict.fromkeys(names) if names.count(name) > 1]
+    if twice:
         raise DecodeError(f"{path} has the column {abbreviate(twice)} twice. Rename one.")
-    named = max(at for at, name in enumerate(header) if name.strip()) + 1
+    named_columns = max(position for position, name in enumerate(header) if name.strip()) + 1
     for number, cells in lines:
-        if len(cells) < named or "".join(cells[len(names) :]).strip():
+        if len(cells) < named_columns or "".join(cells[len(names) :]).strip():
             raise DecodeError(
                 f"{path}, line {number} has {counted(len(cells), 'cell')}, and the header has {len(names)}. Give it "
                 f"one for each column, and put a cell with {separator!r} in quotes."
             )
-    columns = {}
-    for at, name in enumerate(names):
-        texts = ["".join(cells[at : at + 1]) for _, cells in lines]
+    columns: dict[str, list[Any]] = {}
+    for position, name in enumerate(names):
+        texts = [cells[position] if position < len(cells) else "" for _, cells in lines]
         if is_files(name):
-            columns[name] = [text.strip() or None for text in texts]
-        elif header[at].strip() or "".join(texts).strip():
+            columns[name] = [cell.strip() or None for cell in texts]
+        elif header[position].strip() or "".join(texts).strip():
             columns[name] = _typed(f"{path}: the column {name}", texts, decimal, separator)
-    rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
     numbers = [number for number, _ in lines]
-    return Table(list(columns), rows, lambda at: f"line {numbers[at]}")
+    return Table(list(columns), _rows(columns), lambda row: f"line {numbers[row]}")
+
+
+def _rows(columns: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
 def _typed(where: str, texts: list[str], decimal: str | None, separator: str) -> list[Any]:
     """A column has one type, and becomes numbers only if those would be written as they were."""
     cells = [text.strip() for text in texts]
-    filled = set(cells) - {""}
-    if decimal is None and separator != "," and (unclear := _unclear(filled, separator)):
-        raise UsageError(
-            f"{where} has cells such as {unclear}, which depend on the decimal mark. Say which it is with "
-            "decimal=',' or decimal='.' (--decimal)."
-        )
+    unclear = _unclear(set(cells), separator) if decimal is None and separator != "," else None
+    if unclear:
+        raise UsageError(f"{where} has cells such as {unclear}, which depend on the decimal mark. {_SAY_DECIMAL}")
     if decimal == ",":
         cells = [cell.translate(str.maketrans(",.", ".,")) for cell in cells]
-        filled = set(cells) - {""}
+    cells = _without_thousands_marks(where, cells, decimal)
+    convert = _converter(where, cells, texts)
+    values: list[Any] = []
+    for cell, text in zip(cells, texts, strict=True):
+        if not cell:
+            values.append(None)
+        else:
+            values.append(convert(cell) if convert else text)
+    return values
+
+
+def _without_thousands_marks(where: str, cells: list[str], decimal: str | None) -> list[str]:
+    """1,234.5 is one number. 1,234 alone is too, but which one depends on the decimal mark."""
+    marked = [cell for cell in cells if cell and not _DECIMAL.fullmatch(cell) and not _is_special(cell)]
+    if not marked or not all(_GROUPED.fullmatch(cell) or _DECIMAL_COMMA.fullmatch(cell) for cell in marked):
+        return cells
+    are_grouped = all(map(_GROUPED.fullmatch, marked))
+    has_point = any("." in cell for cell in cells)
+    if are_grouped and (decimal or has_point or not all(map(_DECIMAL_COMMA.fullmatch, marked))):
+        return [re.sub(_THOUSANDS_MARK, "", cell) for cell in cells]
+    if decimal is None:
+        warn(f"{where} stays text, since cells such as {marked[0]} depend on the decimal mark. {_SAY_DECIMAL}")
+    return cells
+
+
+def _is_special(cell: str) -> bool:
+    return cell.lower() in ("nan", "inf", "-inf")
+
+
+def _converter(where: str, cells: list[str], texts: list[str]) -> Callable[[str], Any] | None:
+    """What turns each cell of a column into its value, or None if the column stays text."""
+    filled = set(cells) - {""}
     numbers = {cell for cell in filled if _DECIMAL.fullmatch(cell)}
-    others = {cell for cell in filled - numbers if cell.lower() not in ("nan", "inf", "-inf")}
-    convert: Callable[[str], Any] | None = None
+    others = {cell for cell in filled - numbers if not _is_special(cell)}
     if all(map(_WHOLE.fullmatch, filled)):
-        convert = int
-    elif {cell.lower() for cell in filled} <= {"true", "false"}:
-        convert = _is_true
-    elif numbers and not others and _are_exact(numbers):
-        convert = float
-    elif not others and any("." in cell for cell in numbers):
+        return int
+    if {cell.lower() for cell in filled} <= {"true", "false"}:
+        return _is_true
+    if numbers and not others and _are_exact(numbers):
+        return float
+    if not others and any("." in cell for cell in numbers):
         warn(f"{where} stays text, since as numbers its cells would not all be written back the same.")
-    elif len(numbers) > len(others) and (
-        odd := [at for at, n in enumerate(cells) if n in others and not n.isdecimal()]
-    ):
-        warn(f"{where} stays text, since {texts[odd[0]]!r} is no plain number. Fix or empty it to get numbers.")
-    return [None if not cell else convert(cell) if convert else text for cell, text in zip(cells, texts, strict=True)]
+    elif len(numbers) > len(others):
+        odd = [text for cell, text in zip(cells, texts, strict=True) if cell in others and not cell.isdecimal()]
+        if odd:
+            warn(f"{where} stays text, since {odd[0]!r} is no plain number. Fix or empty it to get numbers.")
+    return None
 
 
 def _is_true(cell: str) -> bool:
@@ -153,25 +190,31 @@ def _are_exact(cells: Collection[str]) -> bool:
         digits = len(re.sub(r"\D", "", cell.lower().partition("e")[0])) - 1
         if not re.search("[eE][-+]", cell) or Decimal(f"{float(cell):.{digits}e}") != Decimal(cell):
             return False
-    places = len(min(plain, default="").partition(".")[2])
-    shortest = all(cell in (text := f"{Decimal(repr(float(cell))):f}", text.removesuffix(".0")) for cell in plain)
-    return shortest or all(f"{float(cell):.{places}f}" == cell for cell in plain)
+    decimals = len(min(plain, default="").partition(".")[2])
+    return all(map(_is_shortest, plain)) or all(f"{float(cell):.{decimals}f}" == cell for cell in plain)
+
+
+def _is_shortest(cell: str) -> bool:
+    shortest = f"{Decimal(repr(float(cell))):f}"
+    return cell in (shortest, shortest.removesuffix(".0"))
 
 
 def _json_lines(path: PathLike) -> Table:
     rows, numbers = [], []
     for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
+        if not line.strip():
+            continue
         try:
-            if line.strip():
-                rows.append(json.loads(line))
-                numbers.append(number)
+            row = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise DecodeError(
-                f"{path}, line {number} is not JSON ({getattr(error, 'msg', error)}). Each line must be one object."
-            ) from None
-        if line.strip() and not isinstance(rows[-1], dict):
+            cause = getattr(error, "msg", error)
+            raise DecodeError(f"{path}, line {number} is not JSON ({cause}). Each line must be one object.") from None
+        if not isinstance(row, dict):
             raise DecodeError(f'{path}, line {number} is no object such as {{"file_name": "a.jpg"}}.')
-    return Table(list(dict.fromkeys(name for row in rows for name in row)), rows, lambda at: f"line {numbers[at]}")
+        rows.append(row)
+        numbers.append(number)
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    return Table(names, rows, lambda row: f"line {numbers[row]}")
 
 
 def _parquet(path: PathLike, data: bytes) -> Table:
@@ -194,8 +237,7 @@ def _parquet(path: PathLike, data: bytes) -> Table:
             ) from None
     if len(columns) < table.num_columns:
         raise DecodeError(f"{path} has two columns of one name. Rename one.")
-    rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-    return Table(list(columns), rows, lambda at: f"row {at}")
+    return Table(list(columns), _rows(columns), lambda row: f"row {row}")
 
 
 def _flat(arrays: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
@@ -216,15 +258,18 @@ def _npz(path: PathLike, data: bytes, is_files: Callable[[str], bool]) -> Table:
     except ShardError as error:
         raise DecodeError(f"{path} cannot be read: {error}.") from None
     arrays = dict(_flat(values))
-    if (count := next((len(each) for name, each in arrays.items() if is_files(name) and each.ndim == 1), None)) is None:
+    count = next((len(array) for name, array in arrays.items() if is_files(name) and array.ndim == 1), None)
+    if count is None:
         raise no_files(path, f"It has {abbreviate(list(arrays), 20)}")
-    constants = {name: each for name, each in arrays.items() if each.shape[:1] != (count,)}
-    if large := [f"{name} {each.shape}" for name, each in constants.items() if each.nbytes > _MOST_CONSTANT_BYTES]:
+    constants = {name: array for name, array in arrays.items() if array.shape[:1] != (count,)}
+    large = [f"{name} {array.shape}" for name, array in constants.items() if array.nbytes > _MOST_CONSTANT_BYTES]
+    if large:
         raise UsageError(
             f"{path} lists {count:,} files, and {abbreviate(large)} has no item for each. Fix or remove it."
         )
-    columns = {name: each for name, each in arrays.items() if name not in constants}
-    if count <= 4 and (square := [name for name, each in columns.items() if each.shape == (count, count)]):
+    columns = {name: array for name, array in arrays.items() if name not in constants}
+    square = [name for name, array in columns.items() if array.shape == (count, count)]
+    if square and count <= 4:
         warn(f"Each row of {path} gets one line of {abbreviate(square)}. If it is one matrix for all, repeat it.")
-    rows = [{name: each[at, ...] for name, each in columns.items()} for at in range(count)]
-    return Table(list(columns), rows, lambda at: f"row {at}", "npz", constants)
+    rows = [{name: array[row, ...] for name, array in columns.items()} for row in range(count)]
+    return Table(list(columns), rows, lambda row: f"row {row}", "npz", constants)

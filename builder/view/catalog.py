@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ..errors import SetupError, ShardError, UsageError
 from ..geometry import faults
 from ..geometry.declaration import Geometry
@@ -225,11 +227,20 @@ class Catalog:
                 on_progress(done)
         return Ranking(sorted(range(len(self)), key=worst.__getitem__, reverse=True), checked_views)
 
+    def _first_row_of_each_pose(self) -> tuple[Sequence[int], list[int]]:
+        """Positions and their rows. A table of small fields spares loading the index of every shard."""
+        if self.table.has_poses and self.table.sets[0].manifest.table:
+            with contextlib.suppress(*DATA_FAULTS):
+                _, columns = scanning.values(self.table, ["pose_id"], EPOCH, Skipper("raise"))
+                return range(len(self)), np.flatnonzero(np.diff(columns["pose_id"], prepend=-1)).tolist()
+        positions = [position for span in self._readable_positions() for position in span]
+        return positions, [self.rows(position)[0] for position in positions]
+
     @lazy
     def _names(self) -> dict[int, list[str]]:
         """For each position, the pose's own name and the name of the file that it was imported from."""
-        positions = [position for span in self._readable_positions() for position in span]
-        first_rows = Subset(self.table, [self.rows(position)[0] for position in positions])
+        positions, row_numbers = self._first_row_of_each_pose()
+        first_rows = Subset(self.table, row_numbers)
         names: dict[int, list[str]] = {}
         for field in ("name" if self.table.has_poses else "key", *_FILE_NAME_FIELDS):
             with contextlib.suppress(UsageError):  # The set has no such field.

@@ -1,0 +1,1 @@
+"""The readers of labelling tools' files. Each gives `LabelledSet`, which `import_labels` writes."""
