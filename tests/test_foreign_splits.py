@@ -1,5 +1,6 @@
 """Other people's tars keep the splits that `datasets` finds for them."""
 
+import contextlib
 from pathlib import Path
 
 import datasets
@@ -55,7 +56,8 @@ def test_splits_are_those_of_datasets_here_on_the_hub_and_after_indexing(kind, h
     assert texts(datasets.load_dataset("theirs", streaming=True)) == wanted
     if kind == "card":
         assert Path("theirs/README.md").read_text() == CARD
-    ps.publish("theirs", "user/copy")
+    with pytest.warns(ps.ShardWarning, match="default") if kind == "card" else contextlib.nullcontext():
+        ps.publish("theirs", "user/copy")
     assert texts(ps.load_dataset("user/copy")) == texts(datasets.load_dataset("user/copy", streaming=True)) == wanted
 
 

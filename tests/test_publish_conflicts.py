@@ -82,6 +82,16 @@ def test_a_packer_may_rewrite_the_folder_during_a_publish(hub, shards, expected)
     assert ps.diff(REPO, shards).changed.keys() == {5}
 
 
+def test_a_pose_that_somebody_removed_does_not_come_back_in_silence(hub, shards):
+    ps.publish(shards, REPO)
+    ps.remove(shards, [1]), ps.publish(shards, REPO, delete_missing=True)
+    ps.pack("renders", shards), ps.publish(shards, REPO)  # The folder may undo its own removal.
+    ps.remove(URL, [4])
+    with pytest.warns(ps.ShardWarning, match="brings back pose 4 in"):
+        ps.publish(shards, REPO)
+    assert b"removed_ids" not in files_on(hub)["manifest.json"]
+
+
 def test_dropped_columns_are_named(hub, shards):
     ps.publish(shards, REPO)
     ps.remove(shards, [1, 2], ["depth"])

@@ -1,7 +1,7 @@
 """The files of a set that are for people and for other programs: the card, the CSVs, the licence and the sheet."""
 
 import io
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -32,6 +32,7 @@ class Contribution:
     license: str | None = None  # It wins over the licence of every card.
     files: Mapping[str, bytes] = field(default_factory=dict)  # The author's licence and sheet.
     drawn_sheet: bytes | None = None  # It replaces only a sheet that we drew.
+    replaced_configs: tuple[str, ...] = ()  # Those that were taken out of the cards, since ours takes their place.
 
     def __or__(self, other: "Contribution") -> "Contribution":
         return Contribution(
@@ -39,6 +40,7 @@ class Contribution:
             other.license or self.license,
             {**self.files, **other.files},
             other.drawn_sheet or self.drawn_sheet,
+            self.replaced_configs + other.replaced_configs,
         )
 
 
@@ -54,7 +56,13 @@ def contribution_of(store: Store, folder: str) -> Contribution:
         return Contribution(files=files)
     card = document.loads(data, store.label(folder + CARD))
     authors = metadata.authors_part(card.metadata, Address(store.label(), on_hub=True))
-    return Contribution((Card(authors, card.body),), files=files)
+    replaced = tuple(metadata.replaced_configs(card.metadata))
+    return Contribution((Card(authors, card.body),), files=files, replaced_configs=replaced)
+
+
+def warn_of_replaced_configs(names: Sequence[str], label: str) -> None:
+    if names:
+        warn(f"The config {abbreviate(names)} in the card of {label} is replaced by ours. To keep one, rename it.")
 
 
 def licence_notes(stored: Contribution, brought: Contribution, label: str) -> list[str]:
@@ -145,9 +153,7 @@ def _card(
         only_adopted = not any(manifest.poses_per_shard for manifest in version.values())
         if only_adopted and not brought.cards and metadata.has_only_authors_configs(card.metadata):
             return None
-        replaced = metadata.replaced_configs(card.metadata)
-        if replaced:
-            warn(f"The config {abbreviate(replaced)} in the card of {label} is replaced. To keep one, rename it.")
+        warn_of_replaced_configs(metadata.replaced_configs(card.metadata), label)
         card = Card(metadata.authors_part(card.metadata, address), card.body)
     subject = subject_of(version, address, SHEET in names)
     cards = [*([card] if card else []), *brought.cards] or [document.template()]

@@ -114,6 +114,31 @@ def _check_split(
         )
 
 
+def without_revived_ids(
+    version: Manifests, local: Mapping[str, Sequence[Shard]], rules: Rules, losses: Losses
+) -> dict[str, Manifest]:
+    """A pose that somebody removed from the remote set comes back if the folder has it, which must not go unsaid."""
+    version = dict(version)
+    for split, manifest in version.items():
+        removed = manifest.removed_ids
+        revived = [pose_id for shard in local[split] for pose_id in _ids_among(shard, removed)]
+        version[split] = replace(manifest, removed_ids=id_ranges.without(removed, revived))
+        own = rules.once_held([former_contents.removal_digest(split, pose_id) for pose_id in revived])
+        others = [pose_id for pose_id, is_own in zip(revived, own, strict=True) if not is_own]
+        if others:
+            losses.notes.append(
+                f"Publishing brings back pose {abbreviate(others)} in {split}, which was removed from {rules.remote}. "
+                f"If that is to stay, remove it from {rules.folder} too, and publish with --delete-missing."
+            )
+    return version
+
+
+def _ids_among(shard: Shard, ranges: id_ranges.Ranges) -> list[int]:
+    if not shard.pose_range or not id_ranges.overlap(ranges, *shard.pose_range):
+        return []
+    return [pose_id for pose_id in shard.index.pose_ids.tolist() if id_ranges.overlap(ranges, pose_id, pose_id)]
+
+
 def with_remote_settings(local: Manifests, remote: Manifests, rules: Rules, losses: Losses) -> dict[str, Manifest]:
     """The folder's manifests, with the settings that only the remote set has."""
     version = dict(local)

@@ -26,7 +26,7 @@ from ..targets import former_contents
 from ..targets.destinations import target_at
 from ..targets.folder import FolderTarget
 from ..targets.hub import HubTarget
-from ..targets.target import Change, Head, NewFile, RemoteTarget
+from ..targets.target import Change, Head, NewFile, RemoteTarget, Uploader
 from ..write import sheets, table_upkeep
 from . import loading_script, overwriting
 
@@ -126,6 +126,7 @@ def publish(
     with contextlib.ExitStack() as stack:
         local, files = stack.enter_context(_pinned(source, dry_run))
         brought = documents.contribution_of(source.store, "") | Contribution(license=license)
+        documents.warn_of_replaced_configs(brought.replaced_configs, os.fspath(folder))
         if isinstance(target, HubTarget):
             target.check_card(brought)
             brought |= Contribution(drawn_sheet=sheets.draw(_source_of(local), next(iter(local.filled))))
@@ -249,7 +250,7 @@ class _Publication:
         self._rules = rules
         self._makes_table = makes_table
         self._runner = runner
-        self._upload = (lambda file: file) if dry_run else target.uploader()
+        self._upload: Uploader = list if dry_run else target.uploader()
         self._table_rows = table_upkeep.WaitingRows()
         self._said: set[str] = set()
         manifests = {
@@ -276,6 +277,7 @@ class _Publication:
         local_shards = {name: split.shards for name, split in self._local.splits.items()}
         losses = overwriting.check_poses(remote_shards, local_shards, self._rules)
         version = overwriting.with_remote_settings(self.version, remote_version, self._rules, losses)
+        version = overwriting.without_revived_ids(version, local_shards, self._rules, losses)
         for note in (*losses.notes, *self._licence_notes(head)):
             if note not in self._said:
                 self._said.add(note)

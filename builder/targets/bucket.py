@@ -11,7 +11,7 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -105,7 +105,7 @@ class BucketTarget(RemoteTarget):
             raise unlisted_tars_error(self.label, tars, remedy)
 
     def uploader(self) -> Uploader:
-        return functools.partial(_upload, self.store)
+        return functools.partial(_upload_all, self.store)
 
     def uploaded_shard(self, split: str, entry: Entry, tar: NewFile) -> IndexedShard:
         return IndexedShard(self.store, folder_of(split), entry)
@@ -255,6 +255,10 @@ class BucketTarget(RemoteTarget):
 
 def _upload_path(file: NewFile) -> str:
     return file.listed.kept_path if file.listed.is_table_part else file.listed.path
+
+
+def _upload_all(store: BucketStore, files: Sequence[NewFile]) -> list[NewFile]:
+    return [_upload(store, file) for file in files]
 
 
 def _upload(store: BucketStore, file: NewFile) -> NewFile:

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ..card import documents
@@ -146,7 +146,7 @@ class FolderTarget(Target):
         return [folder_of(split) + name for name in names if re.fullmatch(r"shard_\d{5,}\.tar", name)]
 
     def uploader(self) -> Uploader:
-        return functools.partial(_stage, self.staging)
+        return functools.partial(_stage_all, self.staging)
 
     def swap(self, head: Head, change: Change) -> bool:
         """The caller has held `exclusive` since it read `head`, so this cannot come too late."""
@@ -319,6 +319,10 @@ class FolderTarget(Target):
             del tags[name]
             self._versions.write_tags(tags)
             self._versions.collect(self.head().manifests)
+
+
+def _stage_all(staging: str, files: Sequence[NewFile]) -> list[NewFile]:
+    return [_stage(staging, file) for file in files]
 
 
 def _stage(staging: str, file: NewFile) -> NewFile:

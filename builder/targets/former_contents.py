@@ -23,6 +23,10 @@ def setting_digest(split: str, key: str, value: Any) -> int:
     return contents.digest(json.dumps([split, key, value], sort_keys=True))
 
 
+def removal_digest(split: str, pose_id: int | str) -> int:
+    return contents.digest(json.dumps([split, "removed", pose_id]))
+
+
 def read(store: Store, folder: str = "") -> np.ndarray:
     data = store.read(folder + NAME) or b""
     if len(data) % 8:
@@ -43,15 +47,17 @@ def after_change(store: Store, old: Manifests, new: Manifests) -> bytes | None:
         for entry in before.shards:
             successor = successors.get(entry.name)
             if successor is None or successor.sha256 != entry.sha256:
-                gone |= _digests(store, split, entry) - _digests(store, split, successor)
+                had, has = _digests(store, split, entry), _digests(store, split, successor)
+                gone |= set(had.values()) - set(has.values())
+                gone |= {removal_digest(split, pose_id) for pose_id in had.keys() - has.keys()}
     if not gone:
         return None
     return np.union1d(read(store), np.fromiter(gone, np.uint64)).astype("<u8").tobytes()
 
 
-def _digests(store: Store, split: str, entry: Entry | None) -> set[int]:
+def _digests(store: Store, split: str, entry: Entry | None) -> dict[contents.PoseKey, int]:
     if entry is not None:
         with contextlib.suppress(*DATA_FAULTS):  # A damaged index is being repaired, and tells nothing.
             index = IndexedShard(store, folder_of(split), entry).index
-            return set(contents.pose_digests(index, entry.split or split).values())
-    return set()
+            return contents.pose_digests(index, entry.split or split)
+    return {}

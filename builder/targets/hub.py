@@ -276,8 +276,8 @@ def _location_unless_aside(entry: Entry) -> str | None:
     return None if entry.path.startswith(INCOMING) else entry.stored_at
 
 
-def _upload(repo_id: str, branch: str, token: Token, file: NewFile) -> NewFile:
-    return Branch(repo_id, branch, token).upload([file])[0]
+def _upload(repo_id: str, branch: str, token: Token, files: Sequence[NewFile]) -> list[NewFile]:
+    return Branch(repo_id, branch, token).upload(files)
 
 
 def _groups(files: Sequence[NewFile]) -> Iterator[list[NewFile]]:

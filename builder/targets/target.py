@@ -40,7 +40,7 @@ class NewFile:
     receipt: Any = None  # What the target needs to use the upload in a version.
 
 
-Uploader = Callable[[NewFile], NewFile]
+Uploader = Callable[[Sequence[NewFile]], list[NewFile]]
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class Target(ABC):
 
     @abstractmethod
     def uploader(self) -> Uploader:
-        """A function that makes a file durable where no reader follows it yet. It can run in any process."""
+        """A function that makes files durable where no reader follows them yet. It can run in any process."""
 
     @abstractmethod
     def swap(self, head: Head, change: Change) -> bool:

@@ -208,7 +208,7 @@ def _index_one(upload: Uploader, force: bool, shard: ScannedShard) -> _IndexedTa
     shard.check_sha256(scanned.index.tar)
     file, data = shard.raw(), scanned.index.dumps()
     entry = scanned.entry(shard.name, file.size, data, tar.is_compressed(file.read(0, tar.BLOCK)))
-    index = upload(NewFile(ListedFile(shard.folder, entry.index_name, entry.index_sha256, None), len(data), data))
+    [index] = upload([NewFile(ListedFile(shard.folder, entry.index_name, entry.index_sha256, None), len(data), data)])
     if scanned.unreadable:
         remarks.append(f"{shard.label}: {abbreviate(scanned.unreadable)} cannot be decoded.")
     pose_ids = [] if scanned.index.flat else scanned.index.pose_ids.tolist()

@@ -33,6 +33,12 @@ def without(ranges: Ranges, ids: Iterable[int]) -> Ranges:
     return tuple(runs)
 
 
+def overlap(ranges: Ranges, first: int, last: int) -> bool:
+    """Whether any run holds an id from `first` to `last`."""
+    position = bisect.bisect_right(ranges, last, key=lambda run: run[0])
+    return position > 0 and ranges[position - 1][1] >= first
+
+
 def first_outside(ranges: Ranges, pose_id: int) -> int:
     """The lowest id from `pose_id` on that no run holds."""
     position = bisect.bisect_right(ranges, pose_id, key=lambda run: run[0])

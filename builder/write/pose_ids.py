@@ -158,7 +158,7 @@ class PoseIds:
         return ids | {position: poses[position].id for position in unnamed}
 
     def _was_removed(self, pose_id: int) -> bool:
-        return id_ranges.first_outside(self._removed, pose_id) != pose_id
+        return id_ranges.overlap(self._removed, pose_id, pose_id)
 
     def _next_free(self, pose_id: int) -> int:
         while self._taken[pose_id] or self._was_removed(pose_id):

@@ -102,7 +102,7 @@ class Stager:
 
 def uploaded(staged: Staged, upload: Uploader) -> Staged:
     """A tar leaves the disk as soon as a server has it."""
-    files = tuple(map(upload, staged.files))
+    files = tuple(upload(staged.files))
     for before, after in zip(staged.files, files, strict=True):
         if isinstance(before.source, str) and after.source is None:
             os.unlink(before.source)

@@ -66,7 +66,7 @@ def with_tables(
         folder = folder_of(split)
 
         def send(part: TablePart, data: bytes, folder: str = folder) -> None:
-            files.append(upload(NewFile(ListedFile(folder, part.name, part.sha256, part.bytes), part.bytes, data)))
+            files.extend(upload([NewFile(ListedFile(folder, part.name, part.sha256, part.bytes), part.bytes, data)]))
 
         table = _updated_table(version[split], head.store, folder, waiting, send)
         version[split] = replace(version[split], table=table)
