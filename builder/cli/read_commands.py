@@ -23,7 +23,7 @@ def add_commands(add_command: AddCommand) -> None:
 
     parser = add_command(diff, "List the poses that differ between two sets, from their indexes alone.")
     for name in ("old", "new"):
-        parser.add_argument(name, help="a folder of shards, a URL, or a Hub id such as user/repo@revision")
+        parser.add_argument(name, help="a folder of shards, a URL or a Hub id, with @revision if need be")
     parser.flag("--split", "default: all")
     flags.add_token(parser)
     flags.add_json(parser)

@@ -27,9 +27,22 @@ def pack_to_shards(
     index_csv: PathLike | None = None,
     log: Callable[[str], object] | None = print,
 ) -> list[dict[str, Any]]:
-    """Pack `(pose_id, folder)` pairs, in any order, and return the CSV rows of the shards that were written.
+    """Pack `(pose_id, folder)` pairs, in any order, into a local folder. Poses that are there already stay.
 
-    Poses that are already in a shard stay there. `index_csv` also merges the rows into that file, by shard name.
+    Args:
+        items: Each pose's id, and its folder of {modality}/{file}.
+        shard_dir: The folder of the shards.
+        shard_size: The number of poses in a shard.
+        modalities: Pack only these.
+        index_csv: A CSV file to merge the shards' rows into, by their names.
+        log: It is called with the summary.
+
+    Returns:
+        The CSV rows of the shards that were written.
+
+    Raises:
+        ConflictError: A pose is there with other content.
+        MissingError: A folder does not exist.
     """
     target = FolderTarget(shard_dir)
     change = Transaction(target, poses_per_shard=shard_size, progress=False)
@@ -85,14 +98,25 @@ def modalities_from_flags(
     save_depth: bool = False,
     save_canny: bool = False,
 ) -> tuple[str, ...]:
-    """The modality folders that a renderer with these flags writes."""
+    """Translate the flags of a renderer.
+
+    Returns:
+        The names of the modality folders that it writes.
+    """
     flags = (save_rgb, save_mask, save_npz, save_keypoints, save_depth, save_canny)
     folders = ("rgb", "seg", "npz", "rgb_with_keypoints2d", "depth", "canny")
     return tuple(folder for folder, wanted in zip(folders, flags, strict=True) if wanted)
 
 
 def sha256_file(path: PathLike, buf: int = 1 << 20) -> str:
-    """The hex digest of a file, read `buf` bytes at a time."""
+    """Hash a file, reading `buf` bytes at a time.
+
+    Returns:
+        The hex digest.
+
+    Raises:
+        OSError: The file cannot be read.
+    """
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         while chunk := file.read(buf or -1):

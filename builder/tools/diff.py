@@ -54,16 +54,31 @@ def diff(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Diff:
-    """The poses that `new` has added, removed and changed, in one split or in all. No tar is read.
+    """List the poses that `new` has added, removed and changed. No tar is read.
 
-    For two versions on the Hub, give `revisions`, or write "user/repo@revision". Layouts and shard sizes may differ.
-    A pose that moved to another split counts as removed and as added.
+    Layouts and shard sizes may differ. A pose that moved to another split counts as removed and as added.
+
+    Args:
+        old: A folder of shards, a Hub id or a URL. "PLACE@v1" names a tag or a revision of it.
+        new: The same.
+        split: By default, all splits are compared.
+        revisions: The tag or the revision of each, where the source does not name one.
+        token: The token for the Hub.
+        storage_options: The options for an fsspec URL.
+
+    Returns:
+        The differences. It is false if there are none.
+
+    Raises:
+        UsageError: A set has no indexes, or only one of the two holds poses.
+        MissingError: A source holds no shards, or has no such revision.
     """
     sets = []
     for source, revision in zip((old, new), revisions, strict=True):
-        repo, at, named = source.partition("@") if isinstance(source, str) else ("", "", "")
-        if at and is_hub_id(repo) and not os.path.lexists(repo + at + named):
-            source, revision = repo, named
+        place, at, named = source.rpartition("@") if isinstance(source, str) else ("", "", "")
+        is_set = is_hub_id(place) or place.startswith("s3://") or os.path.isdir(place)
+        if at and is_set and not os.path.lexists(place + at + named) and (is_hub_id(place) or "/" not in named):
+            source, revision = place, named
         sets.append(shard_sets.open_set(locate(source, revision, token, storage_options)))
     names = dict.fromkeys(name for each in sets for name in each.filled)
     if split and split not in names:

@@ -30,10 +30,24 @@ def unpack(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> int:
-    """Write the files of all or some poses as pose_N/{modality}/{file}, and return how many there are.
+    """Write the files of all or some poses back, byte for byte, as pose_N/{modality}/{file}.
 
-    Without `split`, each split but `train` goes to a folder of its name. A reader gives the files of its rows and
-    columns. A file that is there already must be the same, unless `replace`.
+    Args:
+        source: A folder of shards, one tar, a Hub id or a URL. Or a reader, for the files of its rows and columns.
+        dest: A local folder. Nothing is written outside it.
+        poses: Ids or names. By default, all.
+        split: By default, all splits are written, each but `train` to a folder of its name.
+        replace: Overwrite files that differ.
+        revision: The tag or the revision to read.
+        token: The token for the Hub.
+        storage_options: The options for an fsspec URL.
+
+    Returns:
+        The number of files.
+
+    Raises:
+        ConflictError: A file is there with other content.
+        UsageError: There is no such pose, or the reader changes or mixes its files.
     """
     root, is_reader = local_folder(dest), isinstance(source, ShardReader)
     tables = tables_of(source, split, revision=revision, token=token, storage_options=storage_options)
