@@ -383,10 +383,11 @@ def test_a_key_that_no_pinhole_can_follow_is_refused_by_name(keys):
 def test_a_small_depth_map_stays_as_it_is_and_gets_a_camera_and_a_copy_that_fits():
     depth = np.repeat([[1000, 3000]], 8, 1).repeat(12, 0).astype("u2")
     renders.write("scene", {"d.png": renders.png(depth)})
-    with pytest.warns(ps.ShardWarning, match="depth_resized"):
+    with pytest.warns(ps.ShardWarning, match="depth_original"):
         reader = scene({"depth_file_path": "d.png"})
-    assert np.array_equal(reader[0]["depth"], depth) and reader[0]["npz"]["depth_K"][0].tolist() == [12.5, 0, 8]
-    crop = ps.ShardReader("set", columns={"rgb": "rgb", "depth": "depth_resized"}).crop((24, 32))[0]
+    assert ps.ShardReader("set", decode=False)[0]["depth_original"] == renders.png(depth)
+    assert reader[0]["npz"]["depth_original_K"][0].tolist() == [12.5, 0, 8]
+    crop = reader.crop((24, 32))[0]
     assert crop["depth"][12, [15, 16]].tolist() == [1000, 3000]
     with pytest.raises(ps.NamingError, match="integer_depth_scale"):
         scene({"depth_file_path": "d.png"}, integer_depth_scale=[1])

@@ -1,8 +1,12 @@
-"""`pose-shards view`, in a real browser."""
+"""`pose-shards view`, in a real browser. The server runs in this process, so the tests can also look at its scene."""
 
 import io
+import os
+import re
 import shutil
 import subprocess
+import threading
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -12,66 +16,239 @@ from playwright.sync_api import expect, sync_playwright
 
 import pose_shards as ps
 from pose_shards_builder.read.reader import tables_of
+from pose_shards_builder.shards.shard_set import open_set
+from pose_shards_builder.storage.source import locate
+from pose_shards_builder.view import stage
 from pose_shards_builder.view.viewer import Viewer
 
 import rigs
 from checks import COMMAND
 
 MARKUP = "<img src=x onerror=document.title='ran'> *b*"
+BROWSER_FLAGS = [
+    "--use-angle=swiftshader",
+    "--enable-unsafe-swiftshader",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+# Without a graphics card, sixty frames a second would keep all cores busy.
+FEW_FRAMES = """
+window.requestAnimationFrame = (draw) => setTimeout(() => draw(performance.now()), 150);
+window.cancelAnimationFrame = clearTimeout;
+"""
 
 
-@pytest.fixture
-def page():
+class Visitor:
+    """A user of the viewer's page."""
+
+    def __init__(self, page):
+        self.page, self.viewer = page, None
+        self.status = page.locator("table").first
+
+    def open(self, source="shards", **options):
+        self.viewer = Viewer(open_set(locate(source)), port=0, **options)
+        self.page.goto(self.viewer.url)
+
+    def reads(self, *texts):
+        for text in texts:
+            expect(self.status).to_contain_text(text)
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
+    def control(self, label):
+        return self.page.locator(f"xpath=(//label[.='{label}']/following::input)[1]")
+
+    def enter(self, label, text):
+        self.control(label).fill(text)
+        self.control(label).press("Enter")
+
+    def choose(self, label, option):
+        self.control(label).click()
+        self.page.get_by_role("option", name=option, exact=True).click()
+
+    def node(self, name):
+        return self.viewer.server.scene.get_handle_by_name(name)
+
+    def sees(self, condition):
+        """Wait until the pixels of the scene, which is drawn some time after the text, meet the condition."""
+        self.page.add_style_tag(content=".mantine-Notifications-root { display: none }")  # It warns of slow WebGL.
+        for _ in range(60):
+            canvas = self.page.screenshot(clip=self.page.locator("canvas").first.bounding_box())
+            if condition(np.asarray(Image.open(io.BytesIO(canvas)).convert("RGB")).astype(int)):
+                return True
+            self.page.wait_for_timeout(300)
+        return False
+
+
+def count(pixels, colour):
+    return int((np.abs(pixels - colour).max(-1) < 50).sum())
+
+
+@pytest.fixture(scope="module")
+def browser():
     path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if path is None:
         pytest.skip("needs Chromium")
-    flags = [
-        "--use-angle=swiftshader",
-        "--enable-unsafe-swiftshader",
-        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    ]
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=path, args=flags).new_page(
-            viewport={"width": 800, "height": 500}
-        )
         expect.set_options(timeout=60_000)
-        yield page
+        yield playwright.chromium.launch(executable_path=path, args=BROWSER_FLAGS)
 
 
-def test_the_viewer_steps_searches_sorts_and_shows_names_as_text(page):
-    def spoil(pose, at, files):
-        files["npz.npz"]["kp2d"] += 3 * ((pose, at) == (2, 1))
+@pytest.fixture
+def user(browser):
+    page = browser.new_page(viewport={"width": 1000, "height": 560})
+    page.add_init_script(FEW_FRAMES)
+    visitor = Visitor(page)
+    yield visitor
+    page.close()
+    if visitor.viewer:
+        visitor.viewer.server.stop()
 
-    rigs.write(
-        "shards", rigs.geometry(bones=[(0, 1), (1, 2)]), change=spoil, names=[MARKUP, "walk/1", "run/2"], count=3
-    )
+
+def test_the_command_steps_searches_and_shows_names_as_text(user):
+    rigs.write("shards", rigs.geometry(), names=[MARKUP, "1/2", "2/3"], count=3)
     requests = []
-    page.on("request", lambda request: requests.append(urlsplit(request.url)))
-    with subprocess.Popen(
-        [*COMMAND, "view", "shards", "--port", "0", "--no-browser"], stdout=subprocess.PIPE
-    ) as server:
+    user.page.on("request", lambda request: requests.append(urlsplit(request.url)))
+    arguments = ["view", "shards", "--port", "0", "--no-browser", "--tolerance", "7"]
+    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE) as server:
         try:
-            url = server.stdout.readline().decode().split()[3].rstrip(".")
-            page.goto(url)
-            expect(page.get_by_text(f"pose_000000  {MARKUP}")).to_be_visible()
-            page.get_by_role("button", name="Next").click()
-            expect(page.get_by_text("pose_000001  walk/1")).to_be_visible()
-            page.get_by_role("textbox").nth(1).fill("ONERROR")
-            page.get_by_role("button", name="Search").click()
-            expect(page.get_by_text("1 of 3")).to_be_visible()
-            page.get_by_role("checkbox").first.check()
-            expect(page.get_by_text("at most 4.24 pixels off")).to_be_visible()
-            expect(page.get_by_text("pose_000002/v1")).to_be_attached()
-            for _ in range(60):  # The cameras' images, which are nearly black, are drawn some time after the text.
-                scene = np.asarray(Image.open(io.BytesIO(page.screenshot())).convert("RGB"))[:, :400]
-                if is_drawn := (scene.max(-1) < 60).mean() > 0.003:
-                    break
-                page.wait_for_timeout(500)
+            user.page.goto(server.stdout.readline().decode().split()[3].rstrip("."))
+            user.reads(f"pose_000000  {MARKUP}", "the tolerance is 7")
+            assert user.sees(lambda pixels: count(pixels, (0, 0, 0)) > 100)  # The cameras' images are nearly black.
+            place_of_next = user.button("Next").bounding_box()
+            user.enter("Name or id", "2/3")
+            user.reads("3 of 3", "pose_000002  2/3")
+            user.button("Next").click()
+            user.reads("This is the last pose.", "3 of 3")
+            for absent in ("17", "3/4"):
+                user.enter("Name or id", absent)
+                user.reads(f"Not found in the split train: {absent}", "3 of 3")
+            user.enter("Position", "4")
+            user.reads("There is no position 4.", "3 of 3")
+            assert user.button("Next").bounding_box() == place_of_next
+            user.button("Previous").click()
+            user.reads("2 of 3", "1/2")
+            user.control("Name or id").fill("ONERROR")
+            user.button("Search").click()
+            user.reads("1 of 3", "whose name contains it")
         finally:
             server.terminate()
-    assert is_drawn
     assert {each.hostname for each in requests if each.scheme.startswith("http")} == {"127.0.0.1"}
-    assert page.title() != "ran" and not page.locator("img[src=x]").count()
+    assert user.page.title() != "ran" and not user.page.locator("img[src=x]").count()
+
+
+@pytest.mark.parametrize(("views", "shift"), [(8, 0.3), (8, np.nan), (120, 0.3)])
+def test_the_worst_view_comes_first_and_is_marked(user, views, shift):
+    random, last = np.random.default_rng(0), views - 1
+
+    def spoil(pose, at, files):
+        files["npz.npz"]["kp2d"] += random.normal(0, 0.8, (rigs.JOINTS, 2))
+        if (pose, at) == (1, last):
+            files["npz.npz"]["t"] += (shift, 0, 0)
+        del files["depth.npy"]
+
+    rigs.write("shards", rigs.geometry(depth=None), change=spoil, views=views)
+    user.open()
+    user.reads("pose_000000")
+    user.control("Worst first").check()
+    user.reads("Worst first, by a check of", "1 of 2", "pose_000001")
+    expect(user.control("View")).to_have_value(f"v{last}")
+    names = user.status.locator("td:first-child").all_inner_texts()
+    assert next(name for name in names if re.fullmatch(r"v\d+", name)) == f"v{last}"
+    if np.isnan(shift):
+        user.reads("1 view could not be measured", f"Not in 3Dv{last}")
+        return
+    cameras = {user.node(f"/camera_name_{at}").text: user.node(f"/camera_{at}") for at in range(min(views, 100))}
+    assert [name for name, camera in cameras.items() if tuple(camera.color) == stage.SELECTED] == [f"v{last}"]
+    assert user.sees(lambda pixels: count(pixels, stage.SELECTED) > 20)
+    assert views <= 100 or "All 120 are checked, and 100 are shown" in user.status.inner_text()
+
+    [eye] = [client.camera for client in user.viewer.server.get_clients().values()]
+    forward = (eye.look_at - eye.position) / np.linalg.norm(eye.look_at - eye.position)
+    rays = np.array([camera.position for camera in cameras.values()]) - eye.position
+    widest_angle = np.arccos(rays @ forward / np.linalg.norm(rays, axis=1)).max()
+    assert np.tan(widest_angle) < np.tan(eye.fov / 2) * min(eye.aspect, 1)
+
+
+def test_a_small_person_can_be_judged_and_the_joints_hidden(user):
+    photo = np.full((480, 640, 3), 128, np.uint8)
+    photo[200:296, 405:435] = (0, 110, 0)
+    joints = np.array([[[420, 204, 2], [430, 290, 2], [410, 290, 2]]], float)
+    geometry = ps.Geometry(image="rgb", keypoints2d="npz.kp", joints=["nose", "left_ankle", "right_ankle"])
+    with ps.ShardWriter("shards", geometry=geometry) as writer:
+        writer.add(0, {"rgb/a.png": photo, "npz/a.npz": {"kp": joints}})
+    user.open()
+    user.reads("The set declares no cameras")
+    user.button("To instance").click()
+
+    def orange_and_blue(pixels):
+        redness = pixels[..., 0] - pixels[..., 2]
+        return (redness > 100).sum(), (redness < -100).sum()
+
+    def has_thin_joints_on_a_large_person(pixels):
+        return count(pixels, (0, 110, 0)) > 20_000 and all(0 < dot < 100 for dot in orange_and_blue(pixels))
+
+    assert user.sees(has_thin_joints_on_a_large_person)
+    names = [user.node(f"/joint_name_0_{joint}") for joint in range(3)]
+    assert [name.text for name in names if name.visible] == ["nose", "left_ankle", "right_ankle"]
+    user.control("Joints").uncheck()
+    assert user.sees(lambda pixels: orange_and_blue(pixels) == (0, 0))
+    assert not any(name.visible for name in names)
+
+
+def test_damage_costs_only_what_it_touches(user):
+    def spoil(pose, at, files):
+        files["npz.npz"]["kp2d"] += 5 * (pose == 2)
+
+    rigs.write("whole", rigs.geometry(), change=spoil, names=["a", "b", "c"], count=3)
+    ps.pack("whole", "shards", poses_per_shard=1, workers=1)
+    first, second, _ = sorted(Path("shards").rglob("*.tar"))
+    mask, data = ps.ShardReader("shards", decode=False)[1]["seg"], first.read_bytes()
+    first.write_bytes(data.replace(mask, mask[:40] + bytes(len(mask) - 40)))
+    os.truncate(second, 600)
+    user.open()
+    user.reads("pose_000000", "seg")
+    assert user.node("/camera_2") and user.node("/joints")
+    user.enter("Name or id", "c")
+    user.reads("pose_000002", "Left out", second.name)
+    user.control("Worst first").check()
+    user.reads("Worst first, by a check of")
+    user.enter("Name or id", "c")
+    user.reads("7.07 pixels off", second.name)
+
+
+def test_a_set_without_geometry_says_what_is_missing(user):
+    with ps.ShardWriter("shards") as writer:
+        writer.add(0, {"rgb/a.png": np.full((48, 64, 3), (0, 110, 0), np.uint8)})
+    user.open()
+    user.reads("no cameras (K, R and t) and no joints", "check --save")
+    assert user.sees(lambda pixels: count(pixels, (0, 110, 0)) > 20_000)
+
+
+def test_a_slow_hub_shows_that_it_is_loading_and_splits_can_be_changed(user, hub):
+    geometry = rigs.geometry(tolerance=3)
+    rigs.write("whole", geometry, names=["a", "b", "c"], count=3)
+    ps.pack("whole", "hf://datasets/user/set", poses_per_shard=1, workers=1)
+    _, second, third = sorted(path for path in hub.repos["user/set"].files() if path.endswith(".tar"))
+    with ps.ShardWriter("hf://datasets/user/set", split="val") as writer:
+        writer.add("other", {"rgb/v0.png": np.zeros((8, 8, 3), np.uint8)})
+    hub.seen.clear()
+    user.open("hf://datasets/user/set", split="train")
+    user.reads("pose_000000  a", "the tolerance is 3")
+    expect(user.control("Split")).to_have_value("train")
+
+    may_answer = threading.Event()
+    hub.fail(third, lambda: may_answer.wait(60))
+    user.enter("Name or id", "c")
+    try:
+        user.reads("Loading", "3 of 3")
+        assert "pose_000000" not in user.status.inner_text() and user.node("/camera_0") is None
+    finally:
+        may_answer.set()
+    user.reads("pose_000002  c")
+    assert not hub.requests(second.removesuffix(".tar"))  # Neither the first page nor a search reads other shards.
+    user.choose("Split", "val")
+    user.reads("1 of 1", "other")
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ _EXTENSIONS = (".png", ".jpg", ".jpeg", ".exr")
 _DOWNSCALES = (2, 4, 8, 16)
 _DEPTH_SCALES = ("integer_depth_scale", "depth_unit_scale_factor")
 _MILLIMETRES = 0.001
-_RESIZED = "_resized"
+_ORIGINAL = "_original"
 
 
 @dataclass
@@ -103,8 +103,8 @@ def import_nerf(
     resized = {column for frame in frames for column, (_, size) in frame.maps.items() if size != frame.size}
     for column in sorted(resized):
         warn(
-            f"The {column} files of {src} have another size than their images. They are kept in `{column}`, with their "
-            f"camera in `npz.{column}_K`. Crops and checks use `{column}{_RESIZED}`, a copy in the image's size."
+            f"The {column} files of {src} have another size than their images. `{column}` is a copy in the image's "
+            f"size. The files are in `{column}{_ORIGINAL}`, and their camera is `npz.{column}{_ORIGINAL}_K`."
         )
     poses: dict[str, list[Any]] = {}
     for (split_name, name), scene in scenes.items():
@@ -242,13 +242,13 @@ def _files(document: dict[str, Any], frames: list[_Frame], resized: set[str]) ->
         files[importing.place_of("rgb", frame.name, frame.photo)] = frame.photo
         for column, (path, size) in frame.maps.items():
             place = importing.place_of(column, frame.name, path)
-            files[place] = path
-            if column in resized:
-                arrays[f"{column}_K"] = nerf_cameras.resized(frame.camera.K, frame.size, size)
-                extension = "png" if place.extension in ("png", "jpg", "jpeg") else "npy"
-                files[Place(column + _RESIZED, frame.name, extension)] = functools.partial(
-                    _resized, path, frame.size, extension
-                )
+            if column not in resized:
+                files[place] = path
+                continue
+            extension = "png" if place.extension in ("png", "jpg", "jpeg") else "npy"
+            files[Place(column, frame.name, extension)] = functools.partial(_resized, path, frame.size, extension)
+            files[Place(column + _ORIGINAL, frame.name, place.extension)] = path
+            arrays[f"{column}{_ORIGINAL}_K"] = nerf_cameras.resized(frame.camera.K, frame.size, size)
         files[Place("meta", frame.name, "json")] = functools.partial(encode, "meta.json", frame.record)
         files[Place("npz", frame.name, "npz")] = functools.partial(encode, "camera.npz", arrays)
     return files
@@ -268,11 +268,12 @@ def _geometry(src: PathLike, frames: list[_Frame], resized: set[str]) -> Geometr
     if len(scales) > 1:
         raise ConflictError(f"The scenes of {src} differ in integer_depth_scale. Import them into separate folders.")
     present = {column for frame in frames for column in frame.maps}
-    with_role = {column: column + _RESIZED if column in resized else column for column in present}
+    originals = [column + _ORIGINAL for column in sorted(resized)]
     return Geometry(
         image="rgb",
-        masks=[with_role["mask"]] if "mask" in with_role else [],
-        depth=with_role.get("depth"),
+        masks=["mask"] if "mask" in present else [],
+        depth="depth" if "depth" in present else None,
+        unchanged=[*originals, *(f"npz.{column}_K" for column in originals)],
         K="npz.K",
         extrinsics="npz.transform_matrix",
         distortion="npz.distortion",

@@ -1,6 +1,5 @@
 """The values of one view as arrays by role, and how to read keypoints and boxes from them."""
 
-
 import numpy as np
 
 from .arguments import Arguments

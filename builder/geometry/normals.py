@@ -1,6 +1,5 @@
 """Normal maps: their vectors, and how well those fit a depth map."""
 
-
 import numpy as np
 
 from . import cameras, depth
