@@ -1,12 +1,16 @@
 """Timing whole epochs of training batches, for the suites `renders` and `photos`."""
 
 import collections
+import ctypes
+import platform
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import numpy as np
+import torch
 import xxhash
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -15,6 +19,21 @@ import pose_shards as ps
 from .timing import warm
 
 BATCH, CORES = 32, 2
+
+
+def set_up():
+    """One thread for each worker, and a malloc that keeps freed memory. The workers of every side inherit both.
+
+    By default, glibc hands each large image back to the system, and `cv2.imread` then spends up to half of its time on
+    page faults. Our decoder does not, so that would flatter us.
+    """
+    cv2.setNumThreads(0)
+    torch.set_num_threads(1)
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 32 << 20)
 
 
 def _nothing():

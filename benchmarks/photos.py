@@ -12,17 +12,16 @@ import cv2
 import granular
 import kornia_rs
 import numpy as np
-import torch
 from PIL import Image
 
 import pose_shards as ps
 
 from . import reference
-from .batches import BATCH, Side, bytes_read, compare, in_dataloader, in_loader
+from .batches import BATCH, Side, bytes_read, compare, in_dataloader, in_loader, set_up
 from .timing import megabytes
 
 # For each width and height, the number of people.
-SIZES = {"640x480": 1024, "1000x1000": 512, "1920x1080": 384, "2048x2048": 256}
+SIZES = {"640x480": 1024, "1000x1000": 256, "1920x1080": 192, "2048x2048": 128}
 PEOPLE_IN_A_PHOTO = (1, 1, 2, 4)
 HEIGHT, WIDTH, PADDING, ROTATE, SCALE = 256, 192, 1.25, 30, (0.75, 1.25)
 BASELINE, PEER, CONTROL = "loose files, OpenCV", "granular, OpenCV", "granular, kornia-rs (our decoder)"
@@ -140,8 +139,7 @@ def data(work, size):
 
 
 def run(args):
-    cv2.setNumThreads(0)
-    torch.set_num_threads(1)
+    set_up()
     for size in args.sizes or SIZES:
         _run_size(args.work / f"photos-{size}", size, args.rounds)
 

@@ -5,13 +5,12 @@ import random
 
 import cv2
 import numpy as np
-import torch
 from torch.utils.data import default_collate
 
 import pose_shards as ps
 
 from . import peers, reference
-from .batches import BATCH, CORES, Side, bytes_read, compare, in_dataloader, in_loader
+from .batches import BATCH, CORES, Side, bytes_read, compare, in_dataloader, in_loader, set_up
 from .timing import against_fastest, in_turns, megabytes, rates
 
 POSES, CROP = 128, 256
@@ -82,8 +81,7 @@ def ours(work, **options):
 
 
 def run(args):
-    cv2.setNumThreads(0)
-    torch.set_num_threads(1)
+    set_up()
     work = args.work / "large"
     reference.renders(work, POSES, 512)
     cache, filling = ps.Cache(work / "cache"), ps.Cache(work / "filling")
