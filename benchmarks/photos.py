@@ -165,6 +165,9 @@ def _run_size(work, size, rounds):
                 reads=[work / f"cache-{antialias}"],
             ),
         }
+    small = ps.Cache(work / "small", limit=people * 20_000)
+    small.clear()
+    sides["pose-shards, a cache that is far too small"] = Side(in_loader(crops(shards, False, small)), pixels=False)
     compare(f"JPEG photos of {size}, in batches of {BATCH}", sides, BASELINE, people, rounds, [folder, shards])
 
     print(f"  For a person, the shards hold {megabytes(shards) * 1000 / people:,.0f} kB.")

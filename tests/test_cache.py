@@ -179,3 +179,9 @@ def test_the_command_fills_lists_and_clears(hub, shards, expected):
     hub.faults.clear()
     assert (command("cache", "clear", REPO, "--folder", "kept").status, entries()) == (0, [])
     assert command("cache", "fill", REPO, "--limit", "much").status == 2
+
+
+def test_filling_a_cache_that_is_too_small_says_what_it_needs():
+    noisy("shards", 40)
+    ran = command("cache", "fill", "shards", "--folder", "kept", "--limit", "100kB")
+    assert (ran.status, ran.err.count("will not fit")) == (0, 1)

@@ -87,7 +87,7 @@ def test_the_root_of_a_body_follows_its_joint():
 def test_sets_whose_joints_differ_are_not_stacked_silently(mice, dogs):
     with pytest.raises(ps.UsageError, match="number 0 is RFPaw in one and tail in another"):
         ps.Loader(ps.concat([mice, dogs]), 4)
-    for read in (list, lambda both: both[0], lambda both: both.__getitems__([0, 3])):
+    for read in (list, lambda both: both[0], lambda both: both.__getitems__([0, 3]), ps.load_dataset):
         with pytest.warns(ps.ShardWarning, match="skeleton"):
             read(ps.concat([mice, dogs]))
     list(ps.concat([ps.ShardReader(name, columns=["rgb"]) for name in ("mice", "dogs")]))

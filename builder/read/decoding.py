@@ -42,8 +42,6 @@ def value(member: Member, fetch: Fetch, files: OpenFiles) -> Any:
         return parsed(member, files[key], column.inside)
     if cache and cache.cache.pixels and codec.name in ("image", "exr"):
         return _through_cache(member, codec, fetch, cache)
-    if type(column) is LazyColumn:
-        return _picture(member, codec, fetch)
     return parsed(member, codec.decode, fetch(shard, number))
 
 
@@ -83,7 +81,7 @@ def row(location: Location, fetch: Fetch, value: Callable[[Member, Fetch, OpenFi
 
 def rows(located: Sequence[tuple[Location, Fetch]]) -> list[Row]:
     """`row` for each, but with their crops made together, which is faster. An error may not name its row."""
-    decoded = [row(Location(location.row), fetch) for location, fetch in located]
+    decoded = [row(Location(location.row), fetch, _waiting_value) for location, fetch in located]
     all_steps = [location.steps for location, _ in located]
     for depth in range(max(map(len, all_steps), default=0)):
         crops = []
@@ -97,6 +95,14 @@ def rows(located: Sequence[tuple[Location, Fetch]]) -> list[Row]:
                 decoded[position] = step(decoded[position])
         crop_rows(crops)
     return decoded
+
+
+def _waiting_value(member: Member, fetch: Fetch, files: OpenFiles) -> Any:
+    """Like `value`, but a picture waits undecoded for its crop also where there is no cache."""
+    cache = member.shard.store.cache
+    if type(member.column) is LazyColumn and not member.column.inside and not (cache and cache.cache.pixels):
+        return _picture(member, codec_of(member), fetch)
+    return value(member, fetch, files)
 
 
 def can_wait(location: object) -> bool:

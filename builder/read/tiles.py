@@ -23,7 +23,7 @@ MOST_AXES = 4
 _LAYOUT = struct.Struct(f"<8sB{MOST_AXES}IBI4I2I?")
 _PLAIN_SIDE, _COMPRESSED_SIDE = 64, 512
 # The tiles of a narrow region are stripes as wide as itself. One read of a few more bytes is quicker than many reads.
-_WIDEST_STRIPE, _STRIPE_HEIGHT = 640, 32
+_WIDEST_STRIPE, _STRIPE_HEIGHT = 480, 32
 _WORTH_COMPRESSING = 0.6
 _SAMPLED_ROWS = 8
 

@@ -21,19 +21,20 @@ class Memory:
         if self._entries is None:
             return ask()
         known = self._entries.get(question)
-        if known is None or not (fixed or self._offline):
-            try:
-                answer = ask()
-            except TransferError as error:
-                if known is None:
-                    raise
-                self._offline = True
-                warn(f"{error} Going on with the cached version of the set, which may be out of date.")
-            else:
-                if (data := json.dumps(answer).encode()) != known:
-                    self._entries.put(question, data)
-                return answer
-        return json.loads(bytes(known))
+        if known is not None and (fixed or self._offline):
+            return json.loads(bytes(known))
+        try:
+            answer = ask()
+        except TransferError as error:
+            if known is None:
+                raise
+            self._offline = True
+            warn(f"{error} Going on with the cached version of the set, which may be out of date.")
+            return json.loads(bytes(known))
+        data = json.dumps(answer).encode()
+        if data != known:
+            self._entries.put(question, data)
+        return answer
 
 
 class CachedStore(Store):
@@ -57,9 +58,13 @@ class CachedStore(Store):
     def read(self, name: str) -> bytes | None:
         if self.local or name.endswith(".idx"):  # A shard caches its index once it has checked it.
             return self._store.read(name)
-        text = self._ask(
-            f"read {name}", lambda: None if (data := self._store.read(name)) is None else data.decode("latin1")
-        )
+
+        def as_text() -> str | None:
+            """Answers are kept as JSON, and Latin-1 takes any bytes there and back."""
+            data = self._store.read(name)
+            return None if data is None else data.decode("latin1")
+
+        text = self._ask(f"read {name}", as_text)
         return None if text is None else text.encode("latin1")
 
     def tars(self, folder: str, deep: bool = False) -> dict[str, str]:

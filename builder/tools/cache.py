@@ -7,6 +7,7 @@ from ..format.field_table import aligned, size_text
 from ..read.reader import ShardReader
 from ..shards import shard_set as shard_sets
 from ..storage.cache import Cache
+from ..storage.progress import progress_bar
 from ..storage.source import locate
 from ..train.loader import Loader
 
@@ -21,6 +22,7 @@ def run(
     revision: str | None,
     token: str | None,
 ) -> str:
+    """Do the action, and return the listing to print."""
     cache = Cache(folder, limit, pixels)
     if action not in ("list", "fill", "clear"):
         raise UsageError(f"{action!r} is no action. Use list, fill SOURCE, or clear with or without a SOURCE.")
@@ -31,31 +33,38 @@ def run(
         for name in [split] if split else shard_sets.open_set(located).filled:
             _fill(ShardReader(located, name, decode=pixels, transform=_nothing), name)
     elif action == "clear":
-        known = [each.source for each in cache.sets()]
-        label = source and (source if source in known else locate(source, revision, token).store.label())
-        if label and label not in known:
-            raise UsageError(f"{cache.folder} has nothing of {source}. `pose-shards cache` lists what it has.")
-        cache.clear(label)
+        cache.clear(_cached_name(cache, source, revision, token) if source else None)
+    return _listing(cache)
+
+
+def _cached_name(cache: Cache, source: str, revision: str | None, token: str | None) -> str:
+    """A source is given as the cache lists it, or as a reader takes it."""
+    known = [cached.source for cached in cache.sets()]
+    name = source if source in known else locate(source, revision, token).store.label()
+    if name not in known:
+        raise UsageError(f"{cache.folder} has nothing of {source}. `pose-shards cache` lists what it has.")
+    return name
+
+
+def _listing(cache: Cache) -> str:
     sets = cache.sets()
-    lines = [
-        (each.source, size_text(each.bytes), time.strftime("%Y-%m-%d %H:%M", time.localtime(each.last_used)))
-        for each in sets
-    ]
-    total = sum(each.bytes for each in sets)
-    full = " It is full, so the rest is read as usual." * (action == "fill" and total > 0.98 * cache.limit)
-    return "\n".join(
-        [aligned([("source", "size", "last used"), *lines])] * bool(lines)
-        + [f"{cache.folder}: {size_text(total)}.{full}"]
-    )
+    total = f"{cache.folder}: {size_text(sum(cached.bytes for cached in sets))}."
+    if not sets:
+        return total
+    lines = [("source", "size", "last used")]
+    for cached in sets:
+        last_used = time.strftime("%Y-%m-%d %H:%M", time.localtime(cached.last_used))
+        lines.append((cached.source, size_text(cached.bytes), last_used))
+    return f"{aligned(lines)}\n{total}"
 
 
 def _nothing(row: object) -> dict[str, object]:
+    """Reading a row fills the cache, so its values need not leave the worker."""
     return {}
 
 
 def _fill(reader: ShardReader, split: str) -> None:
-    from tqdm import tqdm
-
-    with Loader(reader, 64, range(len(reader))) as loader:
-        for _ in tqdm(loader, desc=f"Caching {split}", unit="batch", disable=None):
-            pass
+    loader = Loader(reader, 64, range(len(reader)))
+    with loader, progress_bar(f"Caching {split}", "batch", len(loader)) as bar:
+        for _ in loader:
+            bar.update()
