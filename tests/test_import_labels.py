@@ -83,7 +83,7 @@ def test_our_reading_of_a_project_agrees_with_that_of_sleap_io(project):
 @pytest.mark.parametrize(
     "text",
     [
-        ONE_MOUSE.replace("/", "\\"),
+        ONE_MOUSE.replace("/", "\\").replace("\n", "\r"),
         "\ufeffMy mice\r\n\r\n" + ONE_MOUSE.replace(",", ";").replace(".5", ",5").replace("\n", "\r\n;;\r\n"),
         ONE_MOUSE.replace("labeled-data", "C:/me/project/labeled-data").replace("coords,x", "Coords,X"),
         ONE_MOUSE.replace(",,\n", ",NaN,nan\n").replace(",,,", ",NaN,nan,"),

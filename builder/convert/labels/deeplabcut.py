@@ -82,7 +82,7 @@ def _tables(path: str, project: str | None, scorer: str) -> list[str]:
 def _parse(table: str) -> tuple[list[_Column], list[tuple[int, str, list[str]]]]:
     """The columns, and each row's line, image and cells. The image's path is in one cell or in three."""
     text = importing.read_text(table)
-    separator = re.search(r'^\W*(?:bodyparts|coords)"? *([,;\t|])', text, re.IGNORECASE | re.MULTILINE)
+    separator = re.search(r'(?:^|\r)\W*(?:bodyparts|coords)"? *([,;\t|])', text, re.IGNORECASE | re.MULTILINE)
     if separator is None:
         raise DecodeError(
             f"{table} is no DeepLabCut table: it has no rows that start with bodyparts and coords. For a table with a "
