@@ -1,7 +1,8 @@
-"""What the first release wrote and saved, in tests/data/release_1, still means the same."""
+"""What releases wrote and saved, in tests/data, still means the same."""
 
 import json
 import shutil
+from pathlib import Path
 
 import datasets
 import pytest
@@ -83,3 +84,17 @@ def test_format_2_keeps_its_metadata_and_geometry():
     reader = ps.ShardReader(ROOT / "tests/data/format_2/tree")
     assert reader.metadata == {"source": "run 4"}
     assert reader.geometry == ps.Geometry(image="rgb", masks=["seg"], depth="depth", K="npz.K")
+
+
+def test_format_3_keeps_its_geometry_splits_tag_removed_ids_and_table():
+    shutil.copytree(ROOT / "tests/data/format_3/tree", "shards")
+    reader = ps.ShardReader("shards")
+    assert reader.geometry == ps.Geometry(image="rgb", K="npz.K", unchanged=["npz.ids"], tolerance=2.0)
+    assert keys(read("shards", split="validation")) == keys(renders.rows([4], 2))
+    assert_same(read("shards", revision="v1"), [row | {"label": row["pose_id"]} for row in renders.rows([0, 1, 3], 2)])
+    manifest = json.loads(Path("shards/manifest.json").read_text())
+    assert (manifest["format_version"], manifest["removed_ids"]) == (3, [[1, 1]])
+    for tar in Path("shards").glob("*.tar"):  # Then only the table can answer.
+        tar.write_bytes(bytes(tar.stat().st_size))
+    scales = ps.ShardReader("shards").table("npz.scale")["npz.scale"].to_numpy()
+    assert list(scales) == [row["npz"]["scale"] for row in renders.rows([0, 3], 2)]
