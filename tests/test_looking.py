@@ -67,6 +67,16 @@ def test_show_draws_the_chosen_poses_and_keypoints():
         assert command("show", "data", *flags).status == 2, flags
 
 
+def test_tiles_have_the_size_that_is_asked_for():
+    command("demo", "--poses", 1)
+    assert command("show", "data", "--tile-size", 400).status == 0
+    usual, large = ps.ShardReader("data").show(), Image.open("sheet.png")
+    views, modalities = 4, 3
+    assert (large.width - usual.width, large.height - usual.height) == (views * 240, modalities * 240)
+    assert ps.ShardReader("data").show(tile_size=400).tobytes() == large.tobytes()
+    assert "32 to 4,096 pixels" in command("show", "data", "--tile-size", 0).err
+
+
 def test_a_sheet_draws_bones_boxes_and_reprojected_points_that_miss():
     def with_box(pose, at, files):
         files["npz.npz"] |= {"box": np.array([5, 5, 60, 40]), "kp2d": files["npz.npz"]["kp2d"] + 8 * pose}

@@ -17,6 +17,7 @@ def add_commands(add_command: AddCommand) -> None:
     flags.add_poses(parser, "ids, names, or ranges such as 3-5; default: the first pose")
     parser.flag("--keypoints", "draw just these, such as npz.keypoints2d; default: the declared geometry")
     parser.flag("--split", "default: the first")
+    parser.flag("--tile-size", "the longer side of each picture, in pixels; default: 160", type=int, default=160)
 
     parser = add_command(view, "Look at cameras, skeletons and depth in 3D, in the browser.")
     flags.add_source(parser)
@@ -28,7 +29,13 @@ def add_commands(add_command: AddCommand) -> None:
 
 
 def show(
-    source: str, out: str, poses: list[str] | None, keypoints: str | None, split: str | None, **options: Any
+    source: str,
+    out: str,
+    poses: list[str] | None,
+    keypoints: str | None,
+    split: str | None,
+    tile_size: int,
+    **options: Any,
 ) -> None:
     from ..read.reader import ShardReader
     from ..shards.shard_set import open_set
@@ -36,7 +43,7 @@ def show(
 
     located = flags.located(source, options)
     reader = ShardReader(located, split or next(iter(open_set(located).filled)))
-    files = contact_sheet.show(reader.row_table, flags.pose_list(poses), keypoints, reader.epoch, out, 1)[1]
+    files = contact_sheet.show(reader.row_table, flags.pose_list(poses), keypoints, reader.epoch, out, 1, tile_size)[1]
     print(f"Wrote {files[0]}." if len(files) == 1 else f"Wrote {len(files)} pages: {files[0]} to {files[-1]}.")
 
 

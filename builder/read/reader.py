@@ -539,6 +539,7 @@ class ShardReader:
         keypoints: str | None = None,
         out: PathLike | None = None,
         page: int = 1,
+        tile_size: int = 160,
     ) -> "PIL.Image.Image":
         """Draw a contact sheet of views by modalities, with the geometry on top.
 
@@ -547,6 +548,7 @@ class ShardReader:
             keypoints: A field such as "npz.keypoints2d", to draw in the place of the geometry.
             out: A file to save all pages to.
             page: The page to return, from 1.
+            tile_size: The longer side of each picture on the sheet, in pixels.
 
         Returns:
             That page, which a notebook shows inline.
@@ -556,7 +558,7 @@ class ShardReader:
         """
         from ..view import contact_sheet
 
-        return contact_sheet.show(self.row_table, poses, keypoints, self.epoch, out, page)[0]
+        return contact_sheet.show(self.row_table, poses, keypoints, self.epoch, out, page, tile_size)[0]
 
 
 def concat(readers: Iterable[ShardReader]) -> ShardReader:

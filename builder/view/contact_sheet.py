@@ -20,7 +20,7 @@ from .pictures import Span
 PoseChoice = int | str | Sequence[int | str] | None
 _Labels = tuple[Geometry, Arrays]
 
-_TILE = 160
+_TILE_SIZES = range(32, 4097)
 _GAP = 6
 _LINE = 18
 _MARGIN = 96
@@ -33,13 +33,22 @@ _FONT = ImageFont.load_default(12)
 
 
 def show(
-    table: RowTable, poses: PoseChoice, keypoints: str | None, epoch: int, out: str | os.PathLike[str] | None, page: int
+    table: RowTable,
+    poses: PoseChoice,
+    keypoints: str | None,
+    epoch: int,
+    out: str | os.PathLike[str] | None,
+    page: int,
+    tile_size: int,
 ) -> tuple[Image.Image, list[str]]:
     """One page, and the files of all: sheet.png, sheet_2.png, and so on."""
+    if not isinstance(tile_size, (int, np.integer)) or tile_size not in _TILE_SIZES:
+        raise UsageError(f"A tile has {_TILE_SIZES[0]} to {_TILE_SIZES[-1]:,} pixels a side, not {tile_size!r}.")
     bound = bindings.bindings(table)
     views_by_pose = (list(read_views(table, numbers, bound, epoch)) for numbers in _rows_by_pose(table, poses))
+    blocks = (_block(table, views, keypoints, tile_size) for views in views_by_pose)
     wanted, files, count = None, [], 0
-    for count, sheet in enumerate(_pages(_block(table, views, keypoints) for views in views_by_pose), 1):
+    for count, sheet in enumerate(_pages(blocks), 1):
         if count == page:
             wanted = sheet
         if out is not None:
@@ -121,7 +130,7 @@ def _labels(table: RowTable, views: Sequence[View], keypoints: str | None) -> li
         return [None] * len(views)
 
 
-def _block(table: RowTable, all_views: Sequence[View], keypoints: str | None) -> Image.Image:
+def _block(table: RowTable, all_views: Sequence[View], keypoints: str | None, tile_size: int) -> Image.Image:
     """The tiles of one pose."""
     views = all_views[:_MOST_VIEWS]
     by_view = [pictures.pictures_of(view, table.columns) for view in views]
@@ -134,10 +143,10 @@ def _block(table: RowTable, all_views: Sequence[View], keypoints: str | None) ->
         arrays = [of_view.get(name) for of_view in by_view]
         span = pictures.span_of(array for array in arrays if array is not None)
         on_top = labels if name == names[0] else [None] * len(views)
-        lines.append([_tile(name, array, span, drawn) for array, drawn in zip(arrays, on_top, strict=True)])
+        lines.append([_tile(name, array, span, drawn, tile_size) for array, drawn in zip(arrays, on_top, strict=True)])
     title = _title(views, len(all_views))
     view_names = [str(view.row.get("view", view.row["key"])) for view in views]
-    has_strips = any(tile.width > _TILE for line in lines for tile in line)
+    has_strips = any(tile.width > tile_size for line in lines for tile in line)
     if has_strips:  # They are too wide to stand side by side, so each view gets a line.
         return _grid(title, view_names, names, [list(line) for line in zip(*lines, strict=True)])
     return _grid(title, names, view_names, lines)
@@ -181,28 +190,29 @@ def _fitted(text: str, width: int) -> str:
     return text
 
 
-def _tile(name: str, array: np.ndarray | None, span: Span, labels: _Labels | None) -> Image.Image:
+def _tile(name: str, array: np.ndarray | None, span: Span, labels: _Labels | None, size: int) -> Image.Image:
     if array is None:
-        tile = Image.new("RGB", (_TILE, _TILE // 2), _EMPTY)
+        tile = Image.new("RGB", (size, size // 2), _EMPTY)
         ImageDraw.Draw(tile).text((_GAP, _GAP), "no file", _INK, _FONT)
         return tile
     if pictures.is_clip(array):
-        return _strip(name, array, span, labels)
-    scale = _TILE / max(array.shape[:2])
+        return _strip(name, array, span, labels, size)
+    scale = size / max(array.shape[:2])
     tile = pictures.resized(name, array, scale, span)
     if labels:
         overlays.paint(tile, scale, Overlay.of(*labels))
     return tile
 
 
-def _strip(name: str, clip: np.ndarray, span: Span, labels: _Labels | None) -> Image.Image:
+def _strip(name: str, clip: np.ndarray, span: Span, labels: _Labels | None, size: int) -> Image.Image:
     """A few frames side by side. Keypoints are drawn if they have an item for each frame."""
     geometry, arrays = labels or (Geometry(), {})
     points = arrays.get("keypoints2d", np.empty(0))
     has_points = points.shape[:-2] == (len(clip),)
     tiles = []
     for frame in np.unique(np.linspace(0, len(clip) - 1, _MOST_FRAMES).round().astype(int)):
-        tiles.append(_tile(name, clip[frame], span, (geometry, {"keypoints2d": points[frame]}) if has_points else None))
+        of_frame: _Labels | None = (geometry, {"keypoints2d": points[frame]}) if has_points else None
+        tiles.append(_tile(name, clip[frame], span, of_frame, size))
     strip = Image.new("RGB", (sum(tile.width + 1 for tile in tiles), tiles[0].height), _PAPER)
     for position, tile in enumerate(tiles):
         strip.paste(tile, (position * (tile.width + 1), 0))
