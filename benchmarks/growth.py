@@ -11,7 +11,7 @@ import pose_shards as ps
 from pose_shards_builder.write.encoding import encode
 
 from . import reference
-from .reference import POSES, POSES_PER_SHARD, ROWS
+from .reference import POSES_PER_SHARD, ROWS
 from .timing import in_new_process, verdict
 
 SHARDS, POSES_A_SHARD, VIEWS = 2000, 125, 4
@@ -44,10 +44,6 @@ def run(args):
 def ten_times(args):
     small, out = reference.renders(args.work), args.work / "grown"
 
-    def make(folder):
-        for pose in range(10 * POSES):
-            shutil.copytree(small / f"pose_{pose % POSES:06d}", folder / f"pose_{pose:06d}")
-
     def measure(renders):
         shutil.rmtree(out, ignore_errors=True)
         os.sync()
@@ -58,7 +54,7 @@ def ten_times(args):
             *in_new_process(f"reader = ps.ShardReader('{out}')\nfor row in ps.Sampler(reader): reader[row]"),
         ]
 
-    large = reference.once(args.work / "renders-10x", make)
+    large = reference.repeated_renders(args.work, 10)
     measure(large)  # Warms the page cache.
     both = medians(args.rounds, lambda: measure(small) + measure(large))
     shutil.rmtree(out)

@@ -37,6 +37,17 @@ def renders(work, poses=POSES, size=SIZE):
     return once(work / "renders", make)
 
 
+def repeated_renders(work, times):
+    """The reference poses again and again, under new ids."""
+    small = renders(work)
+
+    def make(folder):
+        for pose in range(times * POSES):
+            shutil.copytree(small / f"pose_{pose % POSES:06d}", folder / f"pose_{pose:06d}")
+
+    return once(work / f"renders-{times}x", make)
+
+
 def shards(work, layout="tree"):
     return once(work / layout, lambda folder: ps.pack(renders(work), folder, POSES_PER_SHARD, layout))
 
