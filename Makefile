@@ -11,7 +11,7 @@ INPUTS := setup.cfg setup.py $(shell find builder -type d -not -name __pycache__
 # Python compiles only the modules that are used, and must be able to keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-hub-1 test-floors bench
+.PHONY: demo test lint api test-hub-1 test-floors bench
 
 demo: $(VENV)/installed
 	$(BIN)/pose-shards demo
@@ -24,6 +24,9 @@ lint: $(VENV)/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+api: $(VENV)/installed-test
+	$(BIN)/python scripts/make_api_page.py
 
 # Real environments with the older releases in .ci/*.txt. They run the tests that depend on those releases.
 test-hub-1 test-floors: test-%: $(VENV)-%/installed

@@ -1,12 +1,17 @@
 """The manual's `sh` and `python` blocks run as they stand. `bash` marks set-up, which test_project.py and CI cover."""
 
+import inspect
 import os
+import pydoc
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import pose_shards as ps
 
 from checks import ROOT, command
 
@@ -43,4 +48,21 @@ def test_links_lead_somewhere(page):
         assert target.is_file()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_is_current_and_has_every_public_name():
+    page = runpy.run_path(str(ROOT / "scripts/make_api_page.py"))["page"]()
+    assert page == (ROOT / "docs/api.md").read_text(), "Run `make api`."
+    assert set(re.findall(r"^### `(\w+)`", page, re.MULTILINE)) == set(ps.__all__) - {"__version__"}
+
+
+@pytest.mark.parametrize("name", sorted(set(ps.__all__) - {"__version__", "PoseShards"}))
+def test_help_shows_the_arguments_and_says_what_comes_back(name):
+    public = getattr(ps, name)
+    assert public.__doc__
+    if not (inspect.isclass(public) and issubclass(public, BaseException)):
+        signature, shown = inspect.signature(public), pydoc.render_doc(public, renderer=pydoc.plaintext)
+        assert all(f"{argument}:" in shown for argument in signature.parameters)
+        assert any(each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in signature.parameters.values())
+        assert inspect.isclass(public) or signature.return_annotation is None or "Returns:" in public.__doc__
