@@ -75,7 +75,7 @@ def million(args):
         with ProcessPoolExecutor(2) as pool:
             list(pool.map(write_tiny, [folder] * 2, [range(poses // 2), range(poses // 2, poses)]))
 
-    folder = reference.once(args.work / "million", make)
+    folder = reference.once(args.work / "million_tiny", make)
     sizes = [
         sum(path.stat().st_size for path in folder.glob(pattern)) / 1e6 for pattern in ("manifest.json", "index/*")
     ]
