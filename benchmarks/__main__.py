@@ -14,7 +14,7 @@ SUITES = ("photos", "renders", "reading", "packing", "remote", "upload", "tables
 def main():
     parser = argparse.ArgumentParser(description="Run pose-shards and its peers side by side.")
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: all")
-    parser.add_argument("--work", type=Path, default=Path("build/bench"), help="keeps the data between runs (15 GB)")
+    parser.add_argument("--work", type=Path, default=Path("build/bench"), help="keeps the data between runs (20 GB)")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--sizes", nargs="+", metavar="WxH", help="of the photos; default: all four")
     parser.add_argument(
