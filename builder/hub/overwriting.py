@@ -115,14 +115,17 @@ def _check_split(
 
 
 def without_revived_ids(
-    version: Manifests, local: Mapping[str, Sequence[Shard]], rules: Rules, losses: Losses
+    version: Manifests, remote: Manifests, local: Mapping[str, Sequence[Shard]], rules: Rules, losses: Losses
 ) -> dict[str, Manifest]:
     """A pose that somebody removed from the remote set comes back if the folder has it, which must not go unsaid."""
     version = dict(version)
     for split, manifest in version.items():
         removed = manifest.removed_ids
-        revived = [pose_id for shard in local[split] for pose_id in _ids_among(shard, removed)]
-        version[split] = replace(manifest, removed_ids=id_ranges.without(removed, revived))
+        in_use = [pose_id for shard in local[split] for pose_id in _ids_among(shard, removed)]
+        version[split] = replace(manifest, removed_ids=id_ranges.without(removed, in_use))
+        # `removed` also has the ids of a split that this publish drops, and those are other poses.
+        removed_there = remote[split].removed_ids if split in remote else ()
+        revived = [pose_id for pose_id in in_use if id_ranges.overlap(removed_there, pose_id, pose_id)]
         own = rules.once_held([former_contents.removal_digest(split, pose_id) for pose_id in revived])
         others = [pose_id for pose_id, is_own in zip(revived, own, strict=True) if not is_own]
         if others:

@@ -277,7 +277,7 @@ class _Publication:
         local_shards = {name: split.shards for name, split in self._local.splits.items()}
         losses = overwriting.check_poses(remote_shards, local_shards, self._rules)
         version = overwriting.with_remote_settings(self.version, remote_version, self._rules, losses)
-        version = overwriting.without_revived_ids(version, local_shards, self._rules, losses)
+        version = overwriting.without_revived_ids(version, remote_version, local_shards, self._rules, losses)
         for note in (*losses.notes, *self._licence_notes(head)):
             if note not in self._said:
                 self._said.add(note)
