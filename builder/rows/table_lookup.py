@@ -70,7 +70,7 @@ def as_lists(runs: Sequence[Run], sizes: np.ndarray) -> list[Run]:
         rows = row_of_item[run.positions]
         distinct, counts = np.unique(rows, return_counts=True)
         is_whole = counts == sizes[distinct]
-        values = run.values if is_whole.all() else run.values.filter(np.repeat(is_whole, counts))
+        values = run.values if is_whole.all() else run.values.take(np.flatnonzero(is_whole.repeat(counts)))
         lists.append(Run(distinct[is_whole], run.field, values, counts[is_whole]))
     return lists
 
