@@ -346,6 +346,23 @@ def test_a_new_folder_that_would_hide_a_hub_set_is_announced(hub, expected):
     assert hub.repos == {}
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda dest: ps.tag(dest, "v1"),
+        lambda dest: ps.restore(dest, "v1"),
+        lambda dest: ps.remove(dest, [0]),
+        lambda dest: ps.declare(dest, ps.Geometry(image="rgb")),
+        lambda dest: ps.index(dest, table=True),
+    ],
+    ids=["tag", "restore", "remove", "declare", "index"],
+)
+def test_an_edit_of_a_bare_hub_id_names_the_address_to_give(edit):
+    with pytest.raises(ps.MissingError, match="give hf://datasets/user/repo"):
+        edit("user/repo")
+    assert not os.path.exists("user")
+
+
 @on_the_hub
 def test_the_script_appends_from_an_empty_machine_and_keeps_its_flags(place, expected):
     def run(*arguments):

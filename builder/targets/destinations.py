@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ..errors import UsageError, warn
+from ..errors import MissingError, UsageError, warn
 from ..storage.local import PathLike
 from ..storage.source import hub_address, is_hub_id
 from .folder import FolderTarget
@@ -38,6 +38,12 @@ def target_at(
         f"{text.partition('?')[0]} cannot be written to. A write needs a place with conditional writes: a local "
         "folder, hf://datasets/user/repo[@branch], or s3://bucket/prefix. Pack into a folder, and copy that."
     )
+
+
+def refuse_bare_hub_id(dest: Destination) -> None:
+    """For the calls that change an existing set. Readers take user/repo for the Hub, so people try it here too."""
+    if isinstance(dest, str) and is_hub_id(dest):
+        raise MissingError(f"There is no folder {dest}. To change a set on the Hub, give hf://datasets/{dest}.")
 
 
 def warn_if_hub_was_meant(dest: Destination) -> None:

@@ -109,6 +109,6 @@ def summary_text(info: dict[str, Any]) -> str:
             tables.append(aligned([("geometry", ""), *((name, textwrap.shorten(text, 100)) for name, text in lines)]))
     tags = [(name, tag["revision"], f"{tag['poses']:,}", size_text(tag["bytes"])) for name, tag in info["tags"].items()]
     if tags:
-        tables.append(aligned([("tag", "revision", "poses", "holds besides"), *tags]))
+        tables.append(aligned([("tag", "revision", "poses", "extra space"), *tags]))
     title = f"{info['source']}, revision {info['revision']}\n{', '.join(facts)}"
     return "\n\n".join([title.strip(), *tables])

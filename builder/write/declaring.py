@@ -10,6 +10,7 @@ from ..geometry.declaration import Geometry
 from ..read.reader import tables_of
 from ..read.views import check_fields
 from ..storage.local import PathLike
+from ..targets.destinations import refuse_bare_hub_id
 from ..targets.folder import FolderTarget
 from ..targets.target import Head, Target
 from . import adopting
@@ -35,6 +36,7 @@ def declare(
         UsageError: No row has a field that the geometry names, or its shape does not fit its role.
         MissingError: There is no set.
     """
+    refuse_bare_hub_id(folder)
     change = Transaction(folder, token=token, storage_options=storage_options)
     check_fields_in(change.target, geometry)
     with change:

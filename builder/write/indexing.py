@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import MissingError, UsageError
 from ..storage.local import PathLike
+from ..targets.destinations import refuse_bare_hub_id
 from ..targets.folder import FolderTarget
 from . import adopting
 from .transaction import Transaction
@@ -42,6 +43,7 @@ def index(
         DamagedError: A tar is missing, or contradicts the manifest or the CSV.
         MissingError: There are no tars.
     """
+    refuse_bare_hub_id(folder)
     change = Transaction(
         folder, workers=workers, executor=executor, progress=progress, token=token, storage_options=storage_options
     )

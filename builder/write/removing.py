@@ -15,6 +15,7 @@ from ..shards import contents
 from ..shards import shard_set as shard_sets
 from ..shards.indexed_shard import IndexedShard
 from ..storage.local import PathLike
+from ..targets.destinations import refuse_bare_hub_id
 from ..targets.folder import FolderTarget
 from ..targets.target import Head, Target
 from .pose_ids import name_mark
@@ -64,6 +65,7 @@ def remove(
         raise UsageError("Say which poses or columns to remove.")
     if columns is not None and not columns:
         raise UsageError("columns is empty. To remove whole poses, leave it out.")
+    refuse_bare_hub_id(folder)
     change = Transaction(
         folder, workers=workers, progress=progress, dry_run=dry_run, token=token, storage_options=storage_options
     )

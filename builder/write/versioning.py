@@ -12,7 +12,7 @@ from ..read import fetching
 from ..shards import tags as stored_tags
 from ..storage.local import PathLike
 from ..storage.source import locate
-from ..targets.destinations import target_at
+from ..targets.destinations import refuse_bare_hub_id, target_at
 from ..targets.target import Change, Head
 from . import id_ranges
 
@@ -50,6 +50,7 @@ def tag(
         raise UsageError("A tag is deleted by its name alone. Leave the revision out.")
     if not delete:
         versions.check_tag_name(name)
+    refuse_bare_hub_id(dest)
     target = target_at(dest, token, storage_options)
     target.existing_head()
     with target:
@@ -102,6 +103,7 @@ def restore(
     Raises:
         MissingError: There is no set, or no such revision.
     """
+    refuse_bare_hub_id(dest)
     target = target_at(dest, token, storage_options)
     before = target.existing_head()
     origin = target.version(revision)
