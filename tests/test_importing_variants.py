@@ -337,6 +337,15 @@ def test_a_list_of_files_gives_a_column_for_each(name):
     assert [ps.ShardReader("set")[0][column].max() for column in ("rgb", "side_0", "side_1")] == [0, 1, 2]
 
 
+@pytest.mark.parametrize("other", ["ZO\u00cb", "Zoe\u0308", "Zo\u00eb.", "\uff3ao\u00eb"])
+def test_two_spellings_of_a_name_stay_two_poses_with_a_warning(other):
+    save_turned("a.jpg", marked(), 1)
+    Path("table.csv").write_text(f"file_name,animal,camera\na.jpg,Zo\u00eb,front\na.jpg,{other},side\n", "utf-8")
+    with pytest.warns(ps.ShardWarning, match="has both .* as animal"):
+        report = ps.import_table("table.csv", "set", pose="animal", view="camera", workers=1)
+    assert len({row["pose_id"] for row in ps.ShardReader("set")}) == 2, report
+
+
 FRAME = {"file_path": "images/a.png", "transform_matrix": np.eye(4).tolist()}
 
 

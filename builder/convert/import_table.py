@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any
@@ -165,7 +166,24 @@ def _keys(listing: FileList, table: Table, wanted: Names) -> list[Any]:
                 shown = "empty" if cell is None else repr(cell)
                 listing.problem(table.where(number), f"its {name} is {shown}, which cannot group rows")
         keys.append(cells[0] if len(cells) == 1 else "/".join(map(str, cells)))
+    _warn_of_two_spellings(listing.source, names, keys)
     return keys
+
+
+def _warn_of_two_spellings(source: PathLike, names: Sequence[str], keys: Sequence[Any]) -> None:
+    """Rex and rex may be a slip or two animals, so they stay apart."""
+    first_spellings: dict[str, str] = {}
+    for key in keys:
+        if not isinstance(key, str):
+            continue
+        plain = unicodedata.normalize("NFKC", key).casefold().rstrip(".")
+        first = first_spellings.setdefault(plain, key)
+        if first != key:
+            warn(
+                f"{source} has both {first!a} and {key!a} as {'/'.join(names)}, and their rows are kept apart. If "
+                "they mean the same, spell them alike and import the table into a new set."
+            )
+            return
 
 
 def _key_cell(cell: Any) -> Any:
