@@ -65,4 +65,6 @@ def test_help_shows_the_arguments_and_says_what_comes_back(name):
         signature, shown = inspect.signature(public), pydoc.render_doc(public, renderer=pydoc.plaintext)
         assert all(f"{argument}:" in shown for argument in signature.parameters)
         assert any(each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in signature.parameters.values())
+        if inspect.isclass(public) and "__init__" in vars(public):
+            assert list(signature.parameters) == list(inspect.signature(public.__init__).parameters)[1:]
         assert inspect.isclass(public) or signature.return_annotation is None or "Returns:" in public.__doc__

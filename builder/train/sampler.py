@@ -45,17 +45,6 @@ class Sampler:
         UsageError: An option is out of range, or two do not go together.
     """
 
-    def __new__(
-        cls, data: Any = None, seed: int = 0, rank: Any = None, world_size: Any = None, *_: Any, **__: Any
-    ) -> "Sampler":
-        # Lightning deals out the rows of any sampler that is not a DistributedSampler, and so would halve them again.
-        may_deal = cls is Sampler and world_size != 1 and "torch.utils.data.distributed" in sys.modules
-        return object.__new__(_distributed_sampler() if may_deal else cls)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        kind = Sampler if type(self).__module__ == __name__ else type(self)
-        return _empty, (kind, self._given_world), vars(self)
-
     def __init__(
         self,
         data: Sized,
@@ -101,6 +90,19 @@ class Sampler:
             raise UsageError("shares and per_group need balance=, the field whose values make the groups.")
         self._schedule = Schedule()
         self._handed_out = 0  # This rank's rows since the start of the pass.
+
+    def __new__(cls, *arguments: Any, **options: Any) -> "Sampler":
+        # Lightning deals out the rows of any sampler that is not a DistributedSampler, and so would halve them again.
+        by_name = dict(zip(("data", "seed", "rank", "world_size"), arguments, strict=False)) | options
+        may_deal = cls is Sampler and by_name.get("world_size") != 1 and "torch.utils.data.distributed" in sys.modules
+        return object.__new__(_distributed_sampler() if may_deal else cls)
+
+    # `help` takes a class's arguments from its __new__, unless that points to another function.
+    functools.update_wrapper(__new__, __init__, assigned=())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind = Sampler if type(self).__module__ == __name__ else type(self)
+        return _empty, (kind, self._given_world), vars(self)
 
     def _ranks(self) -> tuple[int, int]:
         """Asked at each use: Lightning starts `torch.distributed` only after the loaders have been made."""
