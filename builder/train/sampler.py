@@ -91,10 +91,11 @@ class Sampler:
         self._schedule = Schedule()
         self._handed_out = 0  # This rank's rows since the start of the pass.
 
-    def __new__(cls, *arguments: Any, **options: Any) -> "Sampler":
+    def __new__(
+        cls, data: Any = None, seed: int = 0, rank: Any = None, world_size: Any = None, *_: Any, **__: Any
+    ) -> "Sampler":
         # Lightning deals out the rows of any sampler that is not a DistributedSampler, and so would halve them again.
-        by_name = dict(zip(("data", "seed", "rank", "world_size"), arguments, strict=False)) | options
-        may_deal = cls is Sampler and by_name.get("world_size") != 1 and "torch.utils.data.distributed" in sys.modules
+        may_deal = cls is Sampler and world_size != 1 and "torch.utils.data.distributed" in sys.modules
         return object.__new__(_distributed_sampler() if may_deal else cls)
 
     # `help` takes a class's arguments from its __new__, unless that points to another function.
