@@ -137,6 +137,20 @@ def test_ctrl_c_stops_all_workers_without_a_traceback_and_spares_a_background_jo
     assert not [name for name in os.listdir("shards") if name.startswith(".")]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_ctrl_c_that_reaches_a_worker_as_it_starts_gives_no_traceback():
+    renders.make("renders", range(4), views=1)
+    program = (
+        "import os, signal, sys; from pose_shards_builder.cli.main import main;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "os.register_at_fork(after_in_child=lambda: signal.raise_signal(signal.SIGINT));"
+        "sys.exit(main(['pack', 'renders', 'shards', '--poses-per-shard', '1', '--workers', '2']))"
+    )
+    packer = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "Traceback" not in packer.stderr
+    assert "A worker process died" in packer.stderr  # The signal went to the workers alone.
+
+
 @pytest.mark.parametrize("named", [False, True])
 def test_packers_at_once_on_one_shard_all_land(named):
     for pose in range(12):

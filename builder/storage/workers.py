@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ..errors import UsageError, WriteError
+from .local import holding_ctrl_c
 from .progress import progress_bar
 
 J = TypeVar("J")
@@ -51,7 +52,9 @@ class Runner:
         self._owns_executor = True
         # Spawned processes would run the caller's script again, and only Linux forks safely.
         if sys.platform == "linux" and not multiprocessing.current_process().daemon:
-            self._executor = futures.ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), die_with_parent)
+            self._executor = futures.ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker)
+            with holding_ctrl_c():
+                self._executor.submit(int)  # The pool forks its workers at its first job.
         else:
             self._executor = futures.ThreadPoolExecutor(workers)
 
@@ -110,6 +113,12 @@ class Runner:
             self._executor, self._owns_executor = None, False
         else:
             futures.wait([future for future in running if not future.cancel()])
+
+
+def _start_worker() -> None:
+    """Ctrl-C was held back since the fork, where it would have printed a traceback. From here on it ends the worker."""
+    die_with_parent()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
 
 def die_with_parent() -> None:
