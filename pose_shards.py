@@ -31,9 +31,11 @@ from pose_shards_builder.errors import (
 )
 from pose_shards_builder.geometry.declaration import Geometry
 from pose_shards_builder.geometry.uncropping import uncrop
-from pose_shards_builder.hf.load import load_dataset
-from pose_shards_builder.hub.publishing import PublishReport, publish
 from pose_shards_builder.loading import builder
+from pose_shards_builder.loading.collate import collate
+from pose_shards_builder.loading.load import load_dataset
+from pose_shards_builder.loading.loader import Loader
+from pose_shards_builder.loading.sampler import Sampler
 from pose_shards_builder.read.reader import ShardReader, concat
 from pose_shards_builder.storage.cache import Cache
 from pose_shards_builder.tools.check import check
@@ -43,12 +45,10 @@ from pose_shards_builder.tools.info import info
 from pose_shards_builder.tools.problems import Problem, VerifyReport
 from pose_shards_builder.tools.unpack import unpack
 from pose_shards_builder.tools.verify import verify
-from pose_shards_builder.train.collate import collate
-from pose_shards_builder.train.loader import Loader
-from pose_shards_builder.train.sampler import Sampler
 from pose_shards_builder.write.declaring import declare
 from pose_shards_builder.write.indexing import index
 from pose_shards_builder.write.pack import pack
+from pose_shards_builder.write.publish import PublishReport, publish
 from pose_shards_builder.write.removing import remove
 from pose_shards_builder.write.reports import PackReport
 from pose_shards_builder.write.versioning import restore, tag, tags

@@ -73,7 +73,7 @@ def run(args):
     rates("verify", seconds, ROWS, "views")
     verdict("on two cores, against one sha256 pass", seconds["one sha256 pass"] / seconds["pose-shards"], at_least=1)
 
-    info = [sys.executable, "-c", "from pose_shards_builder.cli.main import main; main()", "info", shards]
+    info = [sys.executable, "-c", "from pose_shards_builder.tools.cli.main import main; main()", "info", shards]
     seconds = in_turns({"info": lambda: subprocess.run(info, check=True, capture_output=True).stdout[:0]}, args.rounds)
     print("\nThe command")
     verdict("`pose-shards info`, from start to exit", seconds["info"], " s", at_most=0.5)

@@ -32,9 +32,8 @@ STYLE: Any = {
 # The title of each section, by the package that a name comes from.
 SECTIONS = {
     "Writing": ("write",),
-    "Publishing": ("hub",),
-    "Reading": ("hf", "read", "storage", "pose_shards"),
-    "Training": ("train",),
+    "Reading": ("read", "storage", "pose_shards"),
+    "Loading and training": ("loading",),
     "Geometry": ("geometry",),
     "Inspecting": ("tools",),
     "Importing and exporting": ("convert",),

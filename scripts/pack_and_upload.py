@@ -2,7 +2,7 @@
 
 import sys
 
-from pose_shards_builder.cli.main import pack_and_upload
+from pose_shards_builder.tools.cli.main import pack_and_upload
 
 if __name__ == "__main__":
     sys.exit(pack_and_upload())

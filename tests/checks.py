@@ -16,10 +16,10 @@ import PIL.Image
 import pytest
 
 import pose_shards as ps
-from pose_shards_builder.cli.main import main
+from pose_shards_builder.tools.cli.main import main
 
 ROOT = Path(__file__).parents[1]
-COMMAND = [sys.executable, "-c", "import sys; from pose_shards_builder.cli.main import main; sys.exit(main())"]
+COMMAND = [sys.executable, "-c", "import sys; from pose_shards_builder.tools.cli.main import main; sys.exit(main())"]
 THROUGH_DATASETS = {
     "streamed": {"streaming": True},
     "cached": {},

@@ -27,7 +27,7 @@ os.environ |= hub_stand_in.environment(HUB.url, HOME)
 import datasets  # noqa: E402
 
 import pose_shards as ps  # noqa: E402
-from pose_shards_builder.rows import prefetch_pool  # noqa: E402
+from pose_shards_builder.shards import prefetch_pool  # noqa: E402
 from pose_shards_builder.storage import retry  # noqa: E402
 
 import places  # noqa: E402

@@ -17,7 +17,7 @@ from PIL import Image
 
 import pose_shards as ps
 from pose_shards_builder.codecs import jpeg, png, registry
-from pose_shards_builder.geometry import pictures
+from pose_shards_builder.geometry.crop import images as pictures
 from pose_shards_builder.storage import entry_log
 
 import renders

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import pose_shards as ps
-from pose_shards_builder.card import examples
+from pose_shards_builder.write.card import examples
 
 from checks import command, keys
 

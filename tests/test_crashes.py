@@ -19,7 +19,7 @@ from checks import COMMAND, assert_same, command, exact, keys, python, read
 STEPPER = """
 import errno, os, signal, sys
 import filelock, numpy.ma, tqdm, yaml
-from pose_shards_builder.cli.main import main
+from pose_shards_builder.tools.cli.main import main
 from pose_shards_builder.write import pack, removing, versioning
 
 how, *command = sys.argv[1:]
@@ -141,7 +141,7 @@ def test_ctrl_c_stops_all_workers_without_a_traceback_and_spares_a_background_jo
 def test_ctrl_c_that_reaches_a_worker_as_it_starts_gives_no_traceback():
     renders.make("renders", range(4), views=1)
     program = (
-        "import os, signal, sys; from pose_shards_builder.cli.main import main;"
+        "import os, signal, sys; from pose_shards_builder.tools.cli.main import main;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
         "os.register_at_fork(after_in_child=lambda: signal.raise_signal(signal.SIGINT));"
         "sys.exit(main(['pack', 'renders', 'shards', '--poses-per-shard', '1', '--workers', '2']))"

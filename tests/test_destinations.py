@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import pose_shards as ps
-from pose_shards_builder.cli.main import pack_and_upload
-from pose_shards_builder.targets.hub import HubTarget
+from pose_shards_builder.tools.cli.main import pack_and_upload
 from pose_shards_builder.write.landing import Landing
+from pose_shards_builder.write.targets.hub import HubTarget
 
 import hub_stand_in
 import places
@@ -173,7 +173,7 @@ pack("renders", sys.argv[1], 1, workers=int(sys.argv[2]))
 WRITERS = """
 import multiprocessing, sys
 from pose_shards_builder.storage import retry
-from pose_shards_builder.targets import bucket, hub
+from pose_shards_builder.write.targets import bucket, hub
 from pose_shards_builder.write import table_upkeep
 from pose_shards_builder.write.writer import ShardWriter
 dest, named = sys.argv[1], sys.argv[2] == "True"

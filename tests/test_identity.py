@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import pose_shards as ps
-from pose_shards_builder.rows.row_table import RowId, RowKind
+from pose_shards_builder.read.rows.row_table import RowId, RowKind
 
 from checks import assert_same, keys, quietly
 

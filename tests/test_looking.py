@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import pose_shards as ps
-from pose_shards_builder.cli.main import main
+from pose_shards_builder.tools.cli.main import main
 
 import renders
 import rigs

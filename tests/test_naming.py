@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import pose_shards as ps
-from pose_shards_builder.naming import discover_poses, gaps, grouping, layouts
+from pose_shards_builder.format import grouping, layouts
+from pose_shards_builder.write.sources import discovery as discover_poses
+from pose_shards_builder.write.sources import gaps
 
 import renders
 from checks import assert_same, command, keys, python, quietly, read
@@ -203,7 +205,7 @@ def test_exr_depth_decodes_and_without_openexr_the_error_names_the_extra():
         writer.add(0, {"depth/0.exr": depth})
     assert_same(read("shards")[0]["depth"], depth)
     code = (
-        "import sys; sys.modules['OpenEXR'] = None; from pose_shards_builder.cli.main import main; sys.stderr = "
+        "import sys; sys.modules['OpenEXR'] = None; from pose_shards_builder.tools.cli.main import main; sys.stderr = "
         "sys.stdout; main(['show', 'shards'])"
     )
     assert "the extra `exr`" in python(code)

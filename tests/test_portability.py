@@ -81,7 +81,7 @@ builtins.__import__ = without_posix
 for module, names in ((os, "pread preadv sched_getaffinity fork O_DIRECTORY"), (signal, "pthread_sigmask")):
     [delattr(module, name) for name in names.split() if hasattr(module, name)]
 import pose_shards as ps
-from pose_shards_builder.train import worker_pool
+from pose_shards_builder.loading import worker_pool
 from pose_shards_builder.storage import workers
 worker_pool.sys = workers.sys = type("sys", (), vars(sys) | {"platform": "win32"})
 

@@ -23,21 +23,20 @@ LAYERS = [
     {"limits", "lazy"},
     {"yaml_text"},
     {"codecs"},
-    {"format", "geometry"},
-    {"naming"},
+    {"geometry"},
+    {"format"},
     {"storage"},
     {"shards"},
-    {"card", "table"},
-    {"rows", "targets"},
     {"read"},
-    {"train"},
+    {"loading"},
     {"write"},
-    {"hf", "hub", "tools", "compat"},
-    {"convert", "view"},
-    {"loading", "cli"},
+    {"compat"},
+    {"convert"},
+    {"tools"},
 ]
-# `ShardReader.show` is a shortcut to the contact sheet, which it imports only when it is called.
-SHORTCUTS = {("read.reader", "view.contact_sheet")}
+# `ShardReader.show` imports the contact sheet only when it is called.
+# A branch takes the types of its changes from `write`.
+SHORTCUTS = {("read.reader", "read.sheets.contact_sheet"), ("storage.hub_branch", "write.targets.target")}
 
 
 def run(*arguments, **options):

@@ -12,9 +12,9 @@ import huggingface_hub
 import pytest
 
 import pose_shards as ps
-from pose_shards_builder.cli.main import pack_and_upload
 from pose_shards_builder.storage import retry
-from pose_shards_builder.targets import hub_commits as commits
+from pose_shards_builder.tools.cli.main import pack_and_upload
+from pose_shards_builder.write.targets import hub_commits as commits
 
 import hub_stand_in
 import renders

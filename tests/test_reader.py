@@ -160,8 +160,8 @@ def test_nothing_imports_torch_and_the_command_no_datasets(shards):
         == "False True\n"
     )
     assert python(
-        "from pose_shards_builder.cli.main import main; main(['verify', 'shards']); main(['pack', 'renders', 'b'])"
-        + loaded
+        "from pose_shards_builder.tools.cli.main import main;"
+        "main(['verify', 'shards']); main(['pack', 'renders', 'b'])" + loaded
     ).endswith("False False\n")
 
 

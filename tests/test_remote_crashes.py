@@ -16,10 +16,10 @@ from checks import COMMAND, command, exact, read
 STEPPER = """
 import os, signal, sys
 import pandas, s3fs
-from pose_shards_builder.cli.main import main
-from pose_shards_builder.hub import publishing
+from pose_shards_builder.tools.cli.main import main
+from pose_shards_builder.write import publish as publishing
 from pose_shards_builder.storage.bucket_store import BucketStore
-from pose_shards_builder.targets.hub_branch import Branch
+from pose_shards_builder.storage.hub_branch import Branch
 from pose_shards_builder.write import declaring, pack, removing, versioning
 
 for line in sys.stdin:

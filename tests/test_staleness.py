@@ -12,9 +12,9 @@ import yaml
 
 import pose_shards as ps
 from pose_shards_builder import yaml_text
-from pose_shards_builder.hf import datasets_internals
-from pose_shards_builder.hf.load import LoadOptions
-from pose_shards_builder.rows.options import READ_OPTIONS
+from pose_shards_builder.loading import datasets_internals
+from pose_shards_builder.loading.load import LoadOptions
+from pose_shards_builder.read.rows.options import READ_OPTIONS
 
 import renders
 from checks import every_route, python, quietly, read

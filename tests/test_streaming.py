@@ -11,7 +11,7 @@ import pytest
 from datasets.distributed import split_dataset_by_node
 
 import pose_shards as ps
-from pose_shards_builder.hf import remote_archive, transfer
+from pose_shards_builder.loading import remote_archive, transfer
 
 import renders
 from checks import assert_same, keys, read

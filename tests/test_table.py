@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as arrays
 
 import pose_shards as ps
 from pose_shards_builder.format import manifest as manifests
-from pose_shards_builder.table import values
+from pose_shards_builder.shards.table import values
 from pose_shards_builder.write import table_upkeep
 
 import places

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pose_shards as ps
-from pose_shards_builder.write import id_ranges
+from pose_shards_builder.format import id_ranges
 from pose_shards_builder.write.poses import ListedFiles, Pose
 from pose_shards_builder.write.transaction import Transaction
 

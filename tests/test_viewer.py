@@ -18,8 +18,8 @@ import pose_shards as ps
 from pose_shards_builder.read.reader import tables_of
 from pose_shards_builder.shards.shard_set import open_set
 from pose_shards_builder.storage.source import locate
-from pose_shards_builder.view import stage
-from pose_shards_builder.view.viewer import Viewer
+from pose_shards_builder.tools.view import stage
+from pose_shards_builder.tools.view.viewer import Viewer
 
 import rigs
 from checks import COMMAND

@@ -8,14 +8,14 @@ from typing import Any
 
 from ..errors import MissingError, abbreviate, warn
 from ..format import shards_csv
-from ..naming import discover_poses
-from ..naming.matching import natural
+from ..format.matching import natural
 from ..storage import local
 from ..storage.local import PathLike
 from ..storage.local_store import LocalStore
-from ..targets.folder import FolderTarget
 from ..write.pack import loose_poses, survey
 from ..write.poses import checked_id
+from ..write.sources import discovery as discover_poses
+from ..write.targets.folder import FolderTarget
 from ..write.transaction import Transaction
 
 

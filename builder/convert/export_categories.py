@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import ConflictError
 from ..geometry.declaration import Geometry
-from ..rows.row_table import RowTable
+from ..read.rows.row_table import RowTable
 from . import coco_records
 from .coco_records import Ids, Record
 from .values import BadValue

@@ -11,15 +11,15 @@ import numpy as np
 from ..codecs import images
 from ..codecs.registry import codec_for
 from ..errors import ConflictError, UsageError, abbreviate, warn
+from ..format import matching
 from ..format import schema as schemas
 from ..format.recordio import Record
 from ..format.schema import Schema
-from ..naming import matching
 from ..read import decoding, fetching
 from ..read.reader import ShardReader
-from ..rows.locations import Fetch
-from ..rows.row_table import Location, RowId, RowTable
-from ..rows.skipping import Skipper
+from ..read.rows.locations import Fetch
+from ..read.rows.row_table import Location, RowId, RowTable
+from ..read.rows.skipping import Skipper
 from ..storage.local import PathLike, local_folder
 from ..storage.source import Source
 from .rec_builders import RecBuilder, RecFiles, stored_label

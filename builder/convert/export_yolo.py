@@ -11,8 +11,8 @@ import yaml
 
 from ..codecs import jpeg, pillow
 from ..errors import ConflictError, DecodeError, abbreviate, counted, warn
+from ..geometry.crop.moves import flip_order
 from ..geometry.declaration import Geometry
-from ..geometry.moves import flip_order
 from ..read.reader import ShardReader, epoch_of, tables_of
 from ..storage.local import PathLike, local_folder, write_inside
 from ..storage.source import Source

@@ -15,10 +15,10 @@ from ..geometry import cameras, roles
 from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry
 from ..read import scanning
+from ..read.rows import bindings
+from ..read.rows.row_table import RowKind, RowTable, StoredSplit
+from ..read.rows.skipping import Skipper
 from ..read.views import View, read_views
-from ..rows import bindings
-from ..rows.row_table import RowKind, RowTable, StoredSplit
-from ..rows.skipping import Skipper
 from . import coco_records, export_categories
 from .coco_records import Record
 from .export_categories import Categories

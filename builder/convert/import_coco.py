@@ -11,9 +11,9 @@ import numpy as np
 
 from ..codecs import npz
 from ..errors import ConflictError, DecodeError, abbreviate, warn
+from ..format.layouts import Place
 from ..geometry.declaration import Geometry
 from ..geometry.joint_names import guess_flip_pairs
-from ..naming.layouts import Place
 from ..storage.local import PathLike
 from ..write.pack import Layout
 from ..write.poses import Content

@@ -10,9 +10,9 @@ import numpy as np
 
 from ..codecs import npz
 from ..errors import MissingError, UsageError, abbreviate, counted, warn
+from ..format.layouts import Place
 from ..geometry import joint_names
 from ..geometry.declaration import Geometry
-from ..naming.layouts import Place
 from ..storage.local import PathLike
 from ..write.encoding import encode
 from ..write.pack import Layout

@@ -12,9 +12,9 @@ import numpy as np
 from ..codecs import npy
 from ..codecs.registry import codec_for
 from ..errors import ConflictError, DecodeError, LimitError, MissingError, UsageError, abbreviate, warn
+from ..format import layouts, matching
+from ..format.layouts import Place
 from ..geometry.declaration import Geometry
-from ..naming import layouts, matching
-from ..naming.layouts import Place
 from ..storage.local import PathLike, read_file
 from ..write.encoding import encode
 from ..write.pack import Layout

@@ -15,8 +15,8 @@ import numpy as np
 
 from ..codecs.registry import codec_for
 from ..errors import MissingError, UsageError, abbreviate, counted, warn
+from ..format.layouts import RESERVED, Place
 from ..geometry.declaration import Geometry
-from ..naming.layouts import RESERVED, Place
 from ..storage.local import PathLike
 from ..write.encoding import encode
 from ..write.pack import Layout

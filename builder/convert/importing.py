@@ -15,18 +15,18 @@ from .. import yaml_text
 from ..codecs import images
 from ..codecs.registry import codec_for
 from ..errors import DecodeError, MissingError
+from ..format import layouts
+from ..format.layouts import Place
 from ..format.manifest import Manifest
 from ..format.versions import Manifests
 from ..geometry.declaration import Geometry
-from ..naming import layouts
-from ..naming.layouts import Place
 from ..storage.local import PathLike, read_file
-from ..targets.destinations import target_at
 from ..write import declaring
 from ..write.pack import Layout
 from ..write.poses import NO_ID, Content, Pose
 from ..write.reports import PackReport
 from ..write.settings import DEFAULT_POSES_PER_SHARD
+from ..write.targets.destinations import target_at
 from ..write.transaction import Transaction, as_metadata
 
 VIEW = "view_00"

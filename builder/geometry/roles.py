@@ -11,12 +11,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from . import bodies, moves, role_checks
+from . import bodies
 from .arrays import Arrays
 from .cameras import LENS_ROLES, POSE_ROLES
+from .check import role_checks
+from .check.role_checks import Faults, Inspection
+from .crop import moves
+from .crop.moves import Move
 from .keys import Key, role_name
-from .moves import Move
-from .role_checks import Faults, Inspection
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from ..errors import UsageError
 from . import bodies, roles
 from .arguments import Arguments
 from .arrays import Arrays, Size
+from .crop.images import LazyPicture
 from .keys import Key
-from .pictures import LazyPicture
 from .roles import Role
 
 _MOST_REMEMBERED = 4096

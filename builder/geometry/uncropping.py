@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError, warn
+from .crop.warps import WITH_LENS
 from .lenses import PINHOLE, Lens, through
-from .warps import WITH_LENS
 
 
 def uncrop(points: Any, crop: Any, lens: Any = None) -> Any:

@@ -1,5 +1,5 @@
 """Published loading scripts subclass `ShardBuilder` from this module."""
 
-from ..hf.builder import ShardBuilder
+from .dataset_builder import ShardBuilder
 
 __all__ = ["ShardBuilder"]

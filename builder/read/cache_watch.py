@@ -4,8 +4,8 @@ import weakref
 
 from ..errors import warn
 from ..format.field_table import size_text
-from ..rows.row_table import RowTable
 from ..storage.cache import SetCache
+from .rows.row_table import RowTable
 
 
 class CacheWatch:

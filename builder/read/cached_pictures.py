@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..geometry import pictures
+from ..geometry.crop import images as pictures
+from ..geometry.crop.images import LazyPicture, TiledPicture
+from ..geometry.crop.regions import Footprint, Region, halved_length
 from ..geometry.opencv import opencv
-from ..geometry.pictures import LazyPicture, TiledPicture
-from ..geometry.regions import Footprint, Region, halved_length
 from ..storage.cache import SetCache
 from ..storage.entry_log import Key
-from . import tiles
-from .tiles import Tiles
+from . import cached_images as tiles
+from .cached_images import Tiles
 
 _LARGEST_BYTES = 1 << 30
 _NEARLY_ALL = 0.8  # Of a picture, from which on the whole is kept, since that serves every crop and every reader.

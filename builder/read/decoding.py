@@ -10,14 +10,14 @@ from ..codecs import images, jpeg, png, registry
 from ..codecs.fields import Picker
 from ..codecs.registry import Codec
 from ..errors import DamagedError, DecodeError, LimitError, MissingError, SetupError
-from ..geometry.pictures import LazyPicture
-from ..rows.columns import Column
-from ..rows.crop_steps import CropStep, crop_rows
-from ..rows.cropped_rows import LazyColumn
-from ..rows.locations import Fetch, Location, Member, Row, SharedList
+from ..geometry.crop.images import LazyPicture
 from ..shards.shard import Shard
 from ..storage.cache import SetCache
 from . import cached_pictures
+from .rows.columns import Column
+from .rows.crop_steps import CropStep, crop_rows
+from .rows.cropped_rows import LazyColumn
+from .rows.locations import Fetch, Location, Member, Row, SharedList
 
 OpenFiles = dict[tuple[Shard, int, str], Picker]  # Those of one row. Several columns may reach into the same file.
 T = TypeVar("T")

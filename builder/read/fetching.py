@@ -7,12 +7,12 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from ..errors import ShardError
-from ..rows.locations import Fetch, Location
-from ..rows.prefetch_pool import load_indexes as load_indexes
-from ..rows.prefetch_pool import pool
-from ..rows.row_table import Names, RowTable
+from ..shards.prefetch_pool import load_indexes as load_indexes
+from ..shards.prefetch_pool import pool
 from ..shards.shard import DATA_FAULTS, Shard
 from ..storage.cache import Scratch
+from .rows.locations import Fetch, Location
+from .rows.row_table import Names, RowTable
 
 AHEAD_BYTES = 16 << 20
 _BATCH_BYTES = 1 << 20

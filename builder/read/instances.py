@@ -11,12 +11,12 @@ from ..geometry import roles, shapes
 from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry
 from ..lazy import lazy
-from ..rows import bindings
-from ..rows.bindings import Bindings, Changing, ResolvedRoles
-from ..rows.columns import Column
-from ..rows.row_table import Location, Names, Numbers, Row, RowId, RowKind, RowTable
-from ..rows.skipping import Skipper
 from . import scanning
+from .rows import bindings
+from .rows.bindings import Bindings, Changing, ResolvedRoles
+from .rows.columns import Column
+from .rows.row_table import Location, Names, Numbers, Row, RowId, RowKind, RowTable
+from .rows.skipping import Skipper
 
 _COUNTED_ROLES = ("keypoints2d", "keypoints3d", "visible", "bbox", "crowd")
 _PICKED_ROLES = (*roles.WITH_INSTANCES, "per_instance")

@@ -1,16 +1,16 @@
 """From a source to its row tables."""
 
 from ..errors import UsageError
-from ..rows.columns import Column
-from ..rows.locations import Member
-from ..rows.options import ReadOptions
-from ..rows.row_table import RowTable
-from ..rows.skipping import Skipper
-from ..rows.stored_rows import StoredRows, describe, readable
 from ..shards import shard_set as shard_sets
 from ..shards.shard import DATA_FAULTS
 from ..storage.source import Source
 from . import decoding, fetching
+from .rows.columns import Column
+from .rows.locations import Member
+from .rows.options import ReadOptions
+from .rows.row_table import RowTable
+from .rows.skipping import Skipper
+from .rows.stored_rows import StoredRows, describe, readable
 
 
 def open_split(source: Source, split: str, options: ReadOptions) -> StoredRows:

@@ -11,15 +11,15 @@ import numpy as np
 
 from ..errors import UsageError, abbreviate, at_least, warn
 from ..format import schema as schemas
-from ..rows import shuffling
-from ..rows.columns import Column, Columns, as_mapping
-from ..rows.combined_rows import Clips
-from ..rows.keys import as_python
-from ..rows.locations import Row
-from ..rows.pose_names import canonical_pose_ids
-from ..rows.row_table import RowKind, RowTable, Subset
-from ..rows.skipping import Skipper
 from . import scanning
+from .rows import shuffling
+from .rows.columns import Column, Columns, as_mapping
+from .rows.combined_rows import Clips
+from .rows.keys import as_python
+from .rows.locations import Row
+from .rows.pose_names import canonical_pose_ids
+from .rows.row_table import RowKind, RowTable, Subset
+from .rows.skipping import Skipper
 
 _RANGE = re.compile(r"\s*([0-9]{1,18})\s*-\s*([0-9]{1,18})\s*")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)

@@ -14,10 +14,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from ..errors import warn
-from ..rows.row_table import RowTable
 from ..shards.shard import DATA_FAULTS
 from ..storage.cache import Scratch
 from . import fetching
+from .rows.row_table import RowTable
 
 _WINDOWS_AHEAD = 2
 _MOST_UNREAD_ROWS = 4096  # A DataLoader prefetches fewer. Past this, nobody is reading the rows.

@@ -11,19 +11,9 @@ import numpy as np
 from ..codecs.registry import Decoders
 from ..errors import ShardError, UsageError, warn
 from ..format import schema as schemas
-from ..geometry.crops import Cropper
+from ..geometry.crop.crops import Cropper
 from ..geometry.declaration import Geometry
 from ..lazy import eager_state, lazy
-from ..rows import bindings, repeats
-from ..rows.columns import Columns
-from ..rows.combined_rows import Concat, Join
-from ..rows.cropped_rows import Crops
-from ..rows.keys import Keys, select
-from ..rows.locations import Row, as_shared
-from ..rows.options import OnBadFiles, ReadOptions, Rows
-from ..rows.row_table import RowKind, RowTable
-from ..rows.skeleton_rows import Skeleton, warn_of_mixed_joints
-from ..rows.skipping import Skipper
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
 from ..storage.source import Source, locate
@@ -32,6 +22,16 @@ from . import decoding, fetching, opening, queries, scanning
 from .cache_watch import CacheWatch, watch_of
 from .instances import Instances
 from .read_ahead import ahead_of_workers
+from .rows import bindings, repeats
+from .rows.columns import Columns
+from .rows.combined_rows import Concat, Join
+from .rows.cropped_rows import Crops
+from .rows.keys import Keys, select
+from .rows.locations import Row, as_shared
+from .rows.options import OnBadFiles, ReadOptions, Rows
+from .rows.row_table import RowKind, RowTable
+from .rows.skeleton_rows import Skeleton, warn_of_mixed_joints
+from .rows.skipping import Skipper
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -556,7 +556,7 @@ class ShardReader:
         Raises:
             UsageError: There is no such pose or page.
         """
-        from ..view import contact_sheet
+        from .sheets import contact_sheet
 
         return contact_sheet.show(self.row_table, poses, keypoints, self.epoch, out, page, tile_size)[0]
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
-from ..rows.columns import resolve
-from ..rows.locations import Row
-from ..rows.row_table import RowTable, Subset
-from ..rows.skipping import Skipper
-from ..rows.table_lookup import Wanted
 from ..storage.progress import progress_bar
+from .rows.columns import resolve
+from .rows.locations import Row
+from .rows.row_table import RowTable, Subset
+from .rows.skipping import Skipper
+from .rows.table_lookup import Wanted
 from .tar_scan import Field, Rows, TarScan, part_of_name, resolve_field
 
 _ROWS_A_BLOCK = 32768
@@ -116,7 +116,7 @@ def distinct_values(table: RowTable, field: str) -> tuple[list[Any], np.ndarray]
     runs = table.from_table(resolved.column, resolved.path, None) if resolved else []
     if resolved is None or not runs or sum(len(run.values) for run in runs if run.sizes is None) < len(table):
         return None
-    from ..table import values as table_values
+    from ..shards.table import values as table_values
 
     if not all(run.sizes is None and table_values.can_be_grouped(run.values) for run in runs):
         return None

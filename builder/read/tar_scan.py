@@ -12,13 +12,13 @@ import xxhash
 
 from ..codecs import fields as inside
 from ..codecs import npy, registry
-from ..rows.columns import Column, resolve
-from ..rows.locations import Fetch, Location, Member, Row
-from ..rows.row_table import RowTable
-from ..rows.skipping import Skipper
 from ..storage.cache import SetCache
 from . import decoding, fetching
 from .decoding import OpenFiles
+from .rows.columns import Column, resolve
+from .rows.locations import Fetch, Location, Member, Row
+from .rows.row_table import RowTable
+from .rows.skipping import Skipper
 
 _FRAME_NAME = re.compile(r"(?P<sequence>.+)/(?P<frame>[0-9]{1,18})", re.DOTALL)
 _CACHED_ROWS = 4096

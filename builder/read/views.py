@@ -7,13 +7,13 @@ from ..errors import MissingError, UsageError, abbreviate
 from ..geometry import roles
 from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry, checked
-from ..rows import bindings
-from ..rows.bindings import Bindings, FieldPath, ImageReader, ResolvedRoles
-from ..rows.locations import Fetch, Location, Member, Row
-from ..rows.row_table import RowId, RowTable, Subset
-from ..rows.skipping import Skipper
 from . import decoding, fetching, scanning
 from .decoding import OpenFiles
+from .rows import bindings
+from .rows.bindings import Bindings, FieldPath, ImageReader, ResolvedRoles
+from .rows.locations import Fetch, Location, Member, Row
+from .rows.row_table import RowId, RowTable, Subset
+from .rows.skipping import Skipper
 
 _NO_ROLES = ResolvedRoles(Geometry(), {}, ())
 _LABEL_ROLES = tuple(role.name for role in roles.ROLES.values() if role.shapes and not role.is_picture)

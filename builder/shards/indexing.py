@@ -14,14 +14,13 @@ from ..codecs import npy
 from ..codecs.fields import Fields
 from ..codecs.registry import codec_for
 from ..errors import DamagedError, LimitError, NamingError
+from ..format import layouts, tar
 from ..format import schema as schemas
-from ..format import tar
+from ..format.grouping import Group, Grouping, group_members, in_pose
 from ..format.index import Index
+from ..format.layouts import Place
 from ..format.manifest import Entry
 from ..format.schema import Schema
-from ..naming import layouts
-from ..naming.grouping import Group, Grouping, group_members, in_pose
-from ..naming.layouts import Place
 
 checksum = xxhash.xxh3_64_intdigest
 _LARGEST_LABEL = 1 << 20

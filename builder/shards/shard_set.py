@@ -11,7 +11,7 @@ from ..errors import DecodeError, MissingError, RevisionError, ShardError, Trans
 from ..format import manifest as manifests
 from ..format import shards_csv, versions
 from ..format.manifest import Manifest, folder_of
-from ..naming.matching import natural
+from ..format.matching import natural
 from ..storage.leases import Lease
 from ..storage.source import Source
 from ..storage.store import Store

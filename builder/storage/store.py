@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ..errors import MissingError
 from ..format import tar
-from ..naming.layouts import is_junk
+from ..format.layouts import is_junk
 from .cache import Scratch, SetCache
 from .file import File
 

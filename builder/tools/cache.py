@@ -4,12 +4,12 @@ import time
 
 from ..errors import UsageError
 from ..format.field_table import aligned, size_text
+from ..loading.loader import Loader
 from ..read.reader import ShardReader
 from ..shards import shard_set as shard_sets
 from ..storage.cache import Cache
 from ..storage.progress import progress_bar
 from ..storage.source import locate
-from ..train.loader import Loader
 
 
 def run(

@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import UsageError, abbreviate, at_least
-from ..geometry import body_evidence, conventions, depth, evidence, faults, proposals
+from ..geometry import depth
 from ..geometry.arguments import DEFAULT_TOLERANCE
 from ..geometry.arrays import Arrays
-from ..geometry.conventions import Poses
+from ..geometry.check import body_evidence, conventions, evidence, faults, proposals
+from ..geometry.check.conventions import Poses
+from ..geometry.check.role_checks import Faults
 from ..geometry.declaration import Geometry
 from ..geometry.depth import Surface
-from ..geometry.role_checks import Faults
 from ..read.reader import ShardReader, epoch_of, tables_of
+from ..read.rows import bindings, shuffling
+from ..read.rows.row_table import RowTable
 from ..read.views import View, check_fields, measured_views, read_views
-from ..rows import bindings, shuffling
-from ..rows.row_table import RowTable
 from ..storage.local import PathLike
 from ..storage.progress import progress_bar
 from ..storage.source import Source

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from ..errors import NamingError, UsageError
+from ..format import layouts
 from ..format.manifest import folder_of
-from ..naming import layouts
 from ..read import fetching
 from ..read.reader import ShardReader, epoch_of, tables_of
-from ..rows.keys import Keys, listed
-from ..rows.row_table import RowTable, Subset
+from ..read.rows.keys import Keys, listed
+from ..read.rows.row_table import RowTable, Subset
 from ..shards.indexing import grouping_of
 from ..shards.shard import Shard
 from ..storage import local

@@ -10,10 +10,10 @@ from ..errors import SetupError, abbreviate
 from ..format.manifest import CoveredShard, TablePart
 from ..shards.shard import DATA_FAULTS, Shard, sha256_of
 from ..shards.shard_set import Split
+from ..shards.table import fields, parts, values
+from ..shards.table.parts import PartReader
 from ..storage.store import Store
 from ..storage.workers import Runner
-from ..table import fields, parts, values
-from ..table.parts import PartReader
 from ..write import table_rows, table_upkeep
 from .problems import Problem
 

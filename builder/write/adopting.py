@@ -11,9 +11,9 @@ from ..errors import DamagedError, DecodeError, SetupError, UsageError, abbrevia
 from ..format import manifest as manifests
 from ..format import tar
 from ..format.manifest import Entry, Manifest, folder_of
+from ..format.matching import natural
 from ..format.versions import ListedFile
-from ..naming.matching import natural
-from ..rows.stored_rows import check_together
+from ..read.rows.stored_rows import check_together
 from ..shards import shard_set as shard_sets
 from ..shards.indexed_shard import IndexedShard
 from ..shards.manifests import read_manifest
@@ -21,9 +21,9 @@ from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, TarRecord
 from ..storage.local_store import LocalStore
 from ..storage.workers import Runner
-from ..targets.folder import FolderTarget
-from ..targets.target import Change, Head, NewFile, Uploader
 from .settings import is_split_name
+from .targets.folder import FolderTarget
+from .targets.target import Change, Head, NewFile, Uploader
 
 _FORCE = "If the tars are right as they are, accept them with `pose-shards index --force`."
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from ..errors import ConflictError, DamagedError, MissingError, warn
 from ..format import index as index_format
 from ..storage.workers import Runner
-from ..targets.target import Target
 from . import comparing, conflicts, planning, reports, uploading
 from .jobs import Job, JobKey, Mode
 from .landing import Landing
@@ -17,6 +16,7 @@ from .poses import NO_ID
 from .reports import PackReport
 from .request import Put, Request
 from .staging import Staged, Stager
+from .targets.target import Target
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Comparing poses with those that a shard holds. A remote shard is compared by its index, without its tar."""
 
 from ..errors import DamagedError, MissingError
-from ..naming import layouts
+from ..format import layouts
 from . import pose_files
 from .jobs import Comparison, Job, Mode
 from .poses import NAME, Pose, file_mark, prefetched, stored_poses

@@ -10,10 +10,10 @@ from ..geometry.declaration import Geometry
 from ..read.reader import tables_of
 from ..read.views import check_fields
 from ..storage.local import PathLike
-from ..targets.destinations import refuse_bare_hub_id
-from ..targets.folder import FolderTarget
-from ..targets.target import Head, Target
 from . import adopting
+from .targets.destinations import refuse_bare_hub_id
+from .targets.folder import FolderTarget
+from .targets.target import Head, Target
 from .transaction import Transaction
 
 

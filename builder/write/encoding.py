@@ -8,7 +8,7 @@ from ..codecs import npy
 from ..codecs.encoders import is_whole
 from ..codecs.registry import codec_for
 from ..errors import UsageError
-from ..naming import layouts
+from ..format import layouts
 from ..storage.local import read_file
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..errors import MissingError, UsageError
 from ..storage.local import PathLike
-from ..targets.destinations import refuse_bare_hub_id
-from ..targets.folder import FolderTarget
 from . import adopting
+from .targets.destinations import refuse_bare_hub_id
+from .targets.folder import FolderTarget
 from .transaction import Transaction
 
 

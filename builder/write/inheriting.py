@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..card import documents
 from ..errors import ConflictError, DecodeError, abbreviate, warn
+from ..format import id_ranges
 from ..format.manifest import Manifest
 from ..format.versions import Manifests
 from ..geometry import roles
 from ..geometry.declaration import Geometry
-from ..rows.row_table import RowTable, StoredSplit
+from ..read.rows.row_table import RowTable, StoredSplit
 from ..shards.manifests import find_root
-from ..targets.target import Head
-from . import declaring, id_ranges
+from . import declaring
+from .card import documents
+from .targets.target import Head
 from .transaction import Transaction
 
 

@@ -4,10 +4,9 @@ import time
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ..card.documents import Contribution
 from ..errors import counted
-from ..targets.target import Change, Head, NewFile, RemoteTarget, Target
 from . import planning, reports, settings
+from .card.documents import Contribution
 from .jobs import Job, JobKey
 from .pose_ids import PoseIds
 from .poses import stored_poses
@@ -15,6 +14,7 @@ from .reports import PackReport
 from .request import Amendment, Put
 from .settings import Settings
 from .staging import Staged
+from .targets.target import Change, Head, NewFile, RemoteTarget, Target
 from .write_warnings import WriteWarnings
 
 if TYPE_CHECKING:

@@ -6,23 +6,24 @@ from concurrent.futures import Executor
 from typing import Any, Literal
 
 from ..errors import MissingError, UsageError, abbreviate, counted, warn
-from ..format import tar
+from ..format import layouts, tar
 from ..format.manifest import folder_of
-from ..naming import discover_poses, gaps, layouts, templates
-from ..naming.discover_poses import Candidate, Findings
 from ..read import queries
 from ..read.reader import ShardReader, epoch_of, tables_of
-from ..rows.row_table import RowTable
-from ..rows.skipping import Skipper
+from ..read.rows.row_table import RowTable
+from ..read.rows.skipping import Skipper
 from ..shards.manifests import find_root
 from ..storage.local import PathLike
 from ..storage.local_store import LocalStore
 from ..storage.source import is_hub_id
-from ..targets.folder import FolderTarget
-from ..targets.target import Target
 from . import pose_ids, repacking
 from .poses import NO_ID, LooseFiles, Pose, stored_poses
 from .reports import PackReport
+from .sources import discovery as discover_poses
+from .sources import gaps, templates
+from .sources.discovery import Candidate, Findings
+from .targets.folder import FolderTarget
+from .targets.target import Target
 from .transaction import Transaction
 
 Layout = Literal["tree", "webdataset"]

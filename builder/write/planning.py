@@ -6,16 +6,17 @@ Nothing here writes. So the same request can be planned again when another write
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from ..format import id_ranges
 from ..format.manifest import Manifest
 from ..format.versions import Manifests
 from ..shards.shard import Shard
-from ..targets.target import Head
-from . import id_ranges, pose_ids
+from . import pose_ids
 from .jobs import Job, Mode
 from .poses import Pose, stored_poses
 from .request import Amendment, Deletion, Put, Request, ShardPoses, after_deletions
 from .settings import Settings
 from .staging import Staged
+from .targets.target import Head
 
 
 def jobs_of(

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection
 
 from ..errors import NamingError, UsageError, abbreviate
-from ..naming import layouts, matching
-from ..naming.layouts import Place
+from ..format import layouts, matching
+from ..format.layouts import Place
 from .poses import NAME, Content, FileOf, ListedFiles, Pose, StoredFiles
 
 

@@ -6,16 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import NamingError
+from ..format import id_ranges, layouts
 from ..format.index import Index
 from ..format.manifest import Entry
-from ..naming import layouts
-from ..naming.discover_poses import constant_prefix, has_digits, number_after
 from ..read import fetching
 from ..shards import contents
 from ..shards.contents import FileMark
-from ..targets.target import Head
-from . import id_ranges
 from .poses import NO_ID, Pose, content_of, stored_poses
+from .sources.discovery import constant_prefix, has_digits, number_after
+from .targets.target import Head
 
 _INDEXES_AT_ONCE = 64
 _ShardKey = tuple[str, str, str]  # The split, the name and the sha256 of a shard.

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from ..errors import UsageError
-from ..naming import layouts
-from ..naming.discover_poses import Candidate
-from ..naming.layouts import Match, Place
+from ..format import layouts
+from ..format.layouts import Match, Place
 from ..read import fetching
-from ..rows.locations import Fetch
+from ..read.rows.locations import Fetch
 from ..shards import contents, indexing
 from ..shards.shard import Shard
 from ..storage.local import read_file
+from .sources.discovery import Candidate
 
 NO_ID = -1
 NAME = Place("name", None, "txt")

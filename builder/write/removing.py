@@ -10,17 +10,17 @@ from ..format.manifest import Manifest
 from ..format.versions import Manifests
 from ..geometry import roles
 from ..read import fetching
-from ..rows.keys import listed
+from ..read.rows.keys import listed
 from ..shards import contents
 from ..shards import shard_set as shard_sets
 from ..shards.indexed_shard import IndexedShard
 from ..storage.local import PathLike
-from ..targets.destinations import refuse_bare_hub_id
-from ..targets.folder import FolderTarget
-from ..targets.target import Head, Target
 from .pose_ids import name_mark
 from .poses import checked_id, stored_poses
 from .reports import PackReport
+from .targets.destinations import refuse_bare_hub_id
+from .targets.folder import FolderTarget
+from .targets.target import Head, Target
 from .transaction import Transaction
 
 _Splits = Mapping[str, list[IndexedShard]]

@@ -5,19 +5,19 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import MissingError, UsageError, warn
+from ..format import layouts
 from ..format import schema as schemas
-from ..naming import layouts
-from ..naming.discover_poses import has_digits
-from ..naming.layouts import Place
+from ..format.layouts import Place
 from ..read import fetching
-from ..rows.locations import Member
-from ..rows.row_table import RowKind, RowTable
+from ..read.rows.locations import Member
+from ..read.rows.row_table import RowKind, RowTable
 from ..shards import indexing
 from ..shards.shard import Shard
-from ..targets.target import Head
 from . import inheriting
 from .pose_ids import stored_prefix
 from .poses import NAME, Pose, StoredFiles, stored_names, stored_poses
+from .sources.discovery import has_digits
+from .targets.target import Head
 from .transaction import Transaction
 
 _Cells = dict[tuple[str, str], Member]  # The members of one pose, by the column and the view that its rows give them.

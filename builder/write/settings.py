@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 from ..errors import ConflictError, UsageError, abbreviate, at_least, one_of
+from ..format.layouts import LAYOUTS
 from ..format.manifest import Entry, Manifest, folder_of
-from ..naming.layouts import LAYOUTS
-from ..targets.target import Head
+from .targets.target import Head
 
 DEFAULT_POSES_PER_SHARD = 500
 

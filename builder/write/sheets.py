@@ -2,11 +2,11 @@
 
 import warnings
 
-from ..card import documents
 from ..errors import UsageError
 from ..read.reader import ShardReader
 from ..shards.shard import DATA_FAULTS
 from ..storage.source import Source
+from .card import documents
 
 
 def draw(source: Source, split: str) -> bytes | None:

@@ -11,21 +11,20 @@ from dataclasses import dataclass, field, replace
 
 from ..codecs import images
 from ..errors import NamingError
-from ..format import tar
+from ..format import layouts, tar
+from ..format.grouping import Group, Grouping
 from ..format.manifest import Entry, folder_of
 from ..format.versions import ListedFile
-from ..naming import layouts
-from ..naming.grouping import Group, Grouping
 from ..shards import indexing
 from ..shards.indexed_shard import IndexedShard
 from ..shards.indexing import Listing
 from ..storage import local
 from ..storage.local_store import LocalStore
 from ..storage.source import Source
-from ..targets.target import NewFile, Uploader
 from . import pose_files, sheets
 from .jobs import Job
 from .poses import NAME, Pose, prefetched, stored_poses
+from .targets.target import NewFile, Uploader
 
 _BLOCK_BYTES = 1 << 20
 _PADDING = bytes(tar.BLOCK)

@@ -11,7 +11,7 @@ from ..codecs.registry import codec_for
 from ..errors import DecodeError, LimitError
 from ..read import fetching
 from ..shards.shard import Shard
-from ..table import fields, values
+from ..shards.table import fields, values
 
 
 def rows_of(shard: Shard) -> pa.Table:

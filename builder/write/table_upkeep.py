@@ -12,13 +12,13 @@ from ..errors import DamagedError, MissingError
 from ..format.manifest import CoveredShard, Entry, Manifest, TablePart, folder_of
 from ..format.versions import ListedFile, Manifests
 from ..shards.indexed_shard import IndexedShard
+from ..shards.table import parts
+from ..shards.table.parts import PartReader, ShardRows
 from ..storage import local
 from ..storage.store import Store
 from ..storage.workers import Runner
-from ..table import parts
-from ..table.parts import PartReader, ShardRows
-from ..targets.target import Head, NewFile, Uploader
 from . import table_rows
+from .targets.target import Head, NewFile, Uploader
 
 # A query costs three requests for each part, and a change to one shard rewrites that shard's part.
 MOST_SHARDS = 128

@@ -9,17 +9,13 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
-from ..card.documents import Contribution
 from ..errors import ConflictError, UsageError
 from ..format.manifest import Manifest
 from ..format.versions import Manifests
 from ..storage.workers import Runner
-from ..targets import destinations
-from ..targets.destinations import Destination
-from ..targets.folder import FolderTarget
-from ..targets.target import back_off
 from . import adopting, encoding, pose_files, settings
 from .attempt import Attempt, Commit
+from .card.documents import Contribution
 from .jobs import Mode
 from .landing import Landing
 from .pose_ids import PoseIds
@@ -27,6 +23,10 @@ from .poses import Pose
 from .reports import PackReport
 from .request import Amendment, Batch, Deletion, Put, Request
 from .settings import Settings
+from .targets import destinations
+from .targets.destinations import Destination
+from .targets.folder import FolderTarget
+from .targets.target import back_off
 from .write_warnings import warn_of_plain_loaders
 
 

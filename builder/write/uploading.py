@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from ..storage.progress import progress_bar
 from ..storage.workers import Runner
-from ..targets.target import Uploader
 from . import staging
 from .jobs import Job
 from .staging import Staged, Stager
+from .targets.target import Uploader
 
 UPLOADS_AT_ONCE = 2  # So the disk holds a shard for each worker, and these.
 

@@ -4,17 +4,16 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from ..card.documents import Contribution
 from ..errors import DamagedError, UsageError, warn
-from ..format import versions
+from ..format import id_ranges, versions
 from ..format.manifest import Manifest
 from ..read import fetching
 from ..shards import tags as stored_tags
 from ..storage.local import PathLike
 from ..storage.source import locate
-from ..targets.destinations import refuse_bare_hub_id, target_at
-from ..targets.target import Change, Head
-from . import id_ranges
+from .card.documents import Contribution
+from .targets.destinations import refuse_bare_hub_id, target_at
+from .targets.target import Change, Head
 
 
 def tag(

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ..card import plain_features
 from ..errors import abbreviate, warn
 from ..format.field_table import size_text
 from ..format.versions import Manifests
+from .card import plain_features
 from .jobs import Job, JobKey
 from .staging import Staged
 

@@ -12,16 +12,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from ..errors import ConflictError, DamagedError, MissingError, NamingError, ShardError, UsageError, warn
+from ..format import layouts
 from ..geometry.declaration import Geometry, checked
-from ..naming import layouts
 from ..storage import local
 from ..storage.local import PathLike
-from ..targets.folder import FolderTarget
 from . import conflicts, declaring, encoding, pose_files
 from .comparing import Comparer
 from .jobs import Comparison
 from .pack import Layout
 from .poses import NO_ID, ListedFiles, Pose, checked_id, stored_poses
+from .targets.folder import FolderTarget
 from .transaction import Transaction
 
 _NAMED = ""  # Where poses wait that get their ids when they are written.

@@ -14,7 +14,7 @@ import re
 from typing import Any, NamedTuple
 
 from ...errors import DecodeError, MissingError, UsageError, abbreviate, warn
-from ...naming import matching
+from ...format import matching
 from .. import importing, values
 from ..file_list import FileList
 from ..values import BadValue

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...codecs.images import FORMATS
 from ...errors import DecodeError, UsageError, abbreviate, counted, warn
-from ...naming import layouts
+from ...format import layouts
 from .. import importing, values
 from ..file_list import FileList
 from ..orientation import Size

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...codecs.images import FORMATS
 from ...errors import DecodeError, counted, raise_if_about_setup, warn
-from ...naming import layouts
+from ...format import layouts
 from .. import values
 from ..file_list import FileList
 from ..values import BadValue

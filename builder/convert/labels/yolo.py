@@ -9,7 +9,7 @@ from typing import Any
 
 from ...codecs.images import FORMATS
 from ...errors import DecodeError, MissingError, abbreviate, counted, warn
-from ...naming import layouts, matching
+from ...format import layouts, matching
 from .. import importing, values
 from ..file_list import FileList
 from ..values import BadValue

@@ -1,0 +1,1 @@
+"""Tests of whether the cameras, keypoints, bodies and images of views agree."""

@@ -1,1 +1,0 @@
-"""The `datasets` builder, its features and its streams."""

@@ -1,1 +1,0 @@
-"""Publishing a folder to the Hugging Face Hub or to a bucket."""

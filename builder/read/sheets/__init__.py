@@ -1,0 +1,1 @@
+"""Contact sheets, and the colours and overlays that they share with the viewer."""

@@ -1,1 +1,0 @@
-"""Feeding a training loop: the order of rows, worker processes, and batches."""
