@@ -6,16 +6,19 @@ BIN := $(VENV)/bin
 EDITABLE := install --quiet --no-compile --disable-pip-version-check --config-settings editable_mode=strict --editable
 INSTALL := $(BIN)/pip $(EDITABLE)
 # A strict install links file by file, so a new file in one of these folders needs a new install.
-INPUTS := setup.cfg setup.py $(shell find builder -type d -not -name __pycache__)
+INPUTS := setup.cfg pyproject.toml $(shell find builder -type d -not -name __pycache__)
 
 # Python compiles only the modules that are used, and must be able to keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint api test-hub-1 test-floors bench
+.PHONY: demo quick test lint api test-hub-1 test-floors bench
 
 demo: $(VENV)/installed
 	$(BIN)/pose-shards demo
 	$(BIN)/python examples/quickstart.py
+
+quick: $(VENV)/installed-test
+	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow" --ignore tests/system
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest -n auto --maxprocesses 4
@@ -29,8 +32,11 @@ api: $(VENV)/installed-test
 	$(BIN)/python scripts/make_api_page.py
 
 # Real environments with the older releases in .ci/*.txt. They run the tests that depend on those releases.
+# The releases between the oldest and the latest get the tests that call them most.
+test-hub-1: TESTS = tests/loading tests/storage/test_remote.py tests/write/test_publish.py
+test-floors: TESTS = --ignore tests/write/test_destinations.py
 test-hub-1 test-floors: test-%: $(VENV)-%/installed
-	CORE_ONLY=1 $(VENV)-$*/bin/pytest -n auto --maxprocesses 4 -m builder
+	CORE_ONLY=1 $(VENV)-$*/bin/pytest -n auto --maxprocesses 4 -m builder $(TESTS)
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -9,6 +9,7 @@ from pose_shards_builder.compat.tar_reader import TarFileReader, find_index_file
 from pose_shards_builder.convert.export_coco import export_coco
 from pose_shards_builder.convert.export_rec import export_rec
 from pose_shards_builder.convert.export_yolo import export_yolo
+from pose_shards_builder.convert.import_capture import import_capture
 from pose_shards_builder.convert.import_coco import import_coco
 from pose_shards_builder.convert.import_labels import import_labels
 from pose_shards_builder.convert.import_nerf import import_nerf
@@ -29,8 +30,8 @@ from pose_shards_builder.errors import (
     VersionError,
     WriteError,
 )
+from pose_shards_builder.geometry.crop.warps import uncrop
 from pose_shards_builder.geometry.declaration import Geometry
-from pose_shards_builder.geometry.uncropping import uncrop
 from pose_shards_builder.loading import builder
 from pose_shards_builder.loading.collate import collate
 from pose_shards_builder.loading.load import load_dataset
@@ -42,14 +43,11 @@ from pose_shards_builder.tools.check import check
 from pose_shards_builder.tools.check_report import CheckReport
 from pose_shards_builder.tools.diff import Diff, diff
 from pose_shards_builder.tools.info import info
-from pose_shards_builder.tools.problems import Problem, VerifyReport
 from pose_shards_builder.tools.unpack import unpack
-from pose_shards_builder.tools.verify import verify
-from pose_shards_builder.write.declaring import declare
-from pose_shards_builder.write.indexing import index
+from pose_shards_builder.tools.verify import Problem, VerifyReport, verify
+from pose_shards_builder.write.edits import declare, index, remove
 from pose_shards_builder.write.pack import pack
 from pose_shards_builder.write.publish import PublishReport, publish
-from pose_shards_builder.write.removing import remove
 from pose_shards_builder.write.reports import PackReport
 from pose_shards_builder.write.versioning import restore, tag, tags
 from pose_shards_builder.write.writer import ShardWriter
@@ -93,6 +91,7 @@ __all__ = [
     "export_rec",
     "export_yolo",
     "find_index_file",
+    "import_capture",
     "import_coco",
     "import_labels",
     "import_nerf",

@@ -8,7 +8,19 @@ from pathlib import Path
 
 from . import link
 
-SUITES = ("photos", "renders", "reading", "packing", "remote", "upload", "tables", "recordio", "coco", "growth")
+SUITES = (
+    "photos",
+    "video",
+    "renders",
+    "reading",
+    "packing",
+    "remote",
+    "upload",
+    "tables",
+    "recordio",
+    "coco",
+    "growth",
+)
 
 
 def main():
@@ -17,6 +29,7 @@ def main():
     parser.add_argument("--work", type=Path, default=Path("build/bench"), help="keeps the data between runs (20 GB)")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--sizes", nargs="+", metavar="WxH", help="of the photos; default: all four")
+    parser.add_argument("--videos", nargs="+", type=Path, metavar="FILE", help="the sources of the suite `video`")
     parser.add_argument(
         "--few-peers", action="store_true", help="for the renders, only the baseline and the fastest peer"
     )

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import pose_shards as ps
 
-from .timing import warm
+from .timing import drop_from_page_cache, warm
 
 BATCH, CORES = 32, 2
 
@@ -79,10 +79,10 @@ def _check(title, sides, rows):
         side.before()
         ids, digest = [], xxhash.xxh3_64()
         for batch in side.epoch(0):
-            pictures = [np.asarray(batch[key]) for key in ("depth", "rgb", "seg") if key in batch]
-            forms.add(tuple((picture.dtype, picture.shape[1:]) for picture in pictures))
+            images = [np.asarray(batch[key]) for key in ("depth", "rgb", "seg") if key in batch]
+            forms.add(tuple((image.dtype, image.shape[1:]) for image in images))
             ids += map(str, batch["npz"]["ids"].tolist())
-            digest.update(b"".join(picture.tobytes() for picture in pictures))
+            digest.update(b"".join(image.tobytes() for image in images))
         side.after()
         if not len(ids) == len(set(ids)) == rows:
             raise SystemExit(f"{title}: {name} does not give every row once.")
@@ -92,7 +92,7 @@ def _check(title, sides, rows):
         raise SystemExit(f"{title}: the sides give different batches: {forms}")
 
 
-def compare(title, sides, baseline, rows, rounds, folders):
+def compare(title, sides, baseline, rows, rounds, folders, cold=False):
     """Print each side's rows a second, and its ratio to the baseline of the same run. Returns the median rates."""
     _check(title, sides, rows)
     rates, epoch = {name: [] for name in sides}, 0
@@ -100,11 +100,15 @@ def compare(title, sides, baseline, rows, rounds, folders):
         for name, side in sides.items():
             side.before()
             warm(*folders, *side.reads)
-            start = time.perf_counter()
+            seconds = 0
             for _ in range(side.epochs):
                 epoch += 1
+                if cold:
+                    drop_from_page_cache(*folders, *side.reads)
+                start = time.perf_counter()
                 collections.deque(side.epoch(epoch), maxlen=0)
-            rates[name].append(rows * side.epochs / (time.perf_counter() - start))
+                seconds += time.perf_counter() - start
+            rates[name].append(rows * side.epochs / seconds)
             side.after()
 
     print(f"\n{title}: the median, and the range over {rounds} runs")

@@ -3,14 +3,17 @@
 import os
 import shutil
 import statistics
-from concurrent.futures import ProcessPoolExecutor
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 
 import pose_shards as ps
-from pose_shards_builder.write.encoding import encode
+from pose_shards_builder.write.pose_files import encode
 
 from . import reference
+from .link import TOKEN
 from .reference import POSES_PER_SHARD, ROWS
 from .timing import in_new_process, verdict
 
@@ -39,6 +42,9 @@ def medians(rounds, measure):
 def run(args):
     ten_times(args)
     million(args)
+    many_fields(args)
+    many_tags(args)
+    jobs_that_end_together(args)
 
 
 def ten_times(args):
@@ -101,3 +107,61 @@ def million(args):
         f"reader = ps.ShardReader('{folder}', decode=False)\nfor row in ps.Sampler(reader): reader[row]"
     )
     verdict(f"memory of a shuffled epoch, which took {seconds:.0f} s", memory, " MB", at_most=300)
+
+
+def seconds_to_append(folder, first_id, files, rounds):
+    seconds = []
+    for pose in range(first_id, first_id + rounds):
+        start = time.perf_counter()
+        with ps.ShardWriter(folder) as writer:
+            writer.add(pose, files)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def small_set(folder, shards, files, table):
+    shutil.rmtree(folder, ignore_errors=True)
+    with ps.ShardWriter(folder, 1, table=table) as writer:
+        for pose in range(shards):
+            writer.add(pose, files)
+
+
+def many_fields(args):
+    seconds = []
+    for joints in (17, 136):
+        files = {"labels/view.json": {f"joint_{joint}": {"x": 1.5, "y": 2.5, "score": 0.5} for joint in range(joints)}}
+        small_set(args.work / "fields", 16, files, table=True)
+        seconds.append(seconds_to_append(args.work / "fields", 16, files, args.rounds))
+    print(f"\nAn append to a set with a table: {seconds[0]:.3f} s with 51 fields, and {seconds[1]:.3f} s with 408")
+    verdict("time for 8 times the fields", seconds[1] / seconds[0], at_most=8)
+
+
+def many_tags(args):
+    folder, files, seconds = args.work / "tags", {"note/view.txt": "text"}, {}
+    small_set(folder, 150, files, table=False)
+    for tags in range(1, 31):
+        ps.tag(folder, f"v{tags}")
+        seconds[tags] = seconds_to_append(
+            folder, 150 + tags * args.rounds, files, args.rounds if tags in (1, 30) else 1
+        )
+    print(f"\nAn append to 150 shards: {seconds[1]:.3f} s with one tag, and {seconds[30]:.3f} s with 30")
+    verdict("time with 30 tags", seconds[30] / seconds[1], at_most=1.5)
+
+
+def jobs_that_end_together(args, jobs=40):
+    """Each commit takes the Hub's stand-in two seconds."""
+    url, rendered = f"hf://datasets/user/jobs-{time.time_ns()}", threading.Barrier(jobs)
+
+    def job(number):
+        with ps.ShardWriter(url, 1, table=False, token=TOKEN) as writer:
+            writer.add(number, {"note/view.txt": "text"})
+            rendered.wait()
+
+    args.link.slow_down_commits(2)
+    start = time.perf_counter()
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(job, range(jobs)))
+    print(f"\n{jobs} jobs that end together: all are in after {time.perf_counter() - start:.0f} s")
+    verdict("commits sent", sum("/commit/" in line for line, _ in args.link.traffic()), "", at_most=128)
+    assert len(ps.ShardReader(url, token=TOKEN)) == jobs
+    args.link.forget()

@@ -23,6 +23,10 @@ class Link:
         self._pipe.send((repo_id, folder))
         self._pipe.recv()
 
+    def slow_down_commits(self, seconds):
+        self._pipe.send(float(seconds))
+        self._pipe.recv()
+
     def forget(self):
         self._pipe.send("forget")
         self._pipe.recv()
@@ -40,6 +44,8 @@ def _serve(pipe):
         asked = pipe.recv()
         if asked == "forget":
             hub.reset()
+        elif isinstance(asked, float):
+            hub.seconds_a_commit = asked
         elif asked:
             for content, _ in hub.put(*asked).files().values():
                 hub.oid(content)

@@ -25,6 +25,7 @@ SIZES = {"640x480": 1024, "1000x1000": 256, "1920x1080": 192, "2048x2048": 128}
 PEOPLE_IN_A_PHOTO = (1, 1, 2, 4)
 HEIGHT, WIDTH, PADDING, ROTATE, SCALE = 256, 192, 1.25, 30, (0.75, 1.25)
 BASELINE, PEER, CONTROL = "loose files, OpenCV", "granular, OpenCV", "granular, kornia-rs (our decoder)"
+UNCACHED, CACHED = "pose-shards, no cache", "pose-shards, from the cache"
 GEOMETRY = ps.Geometry(image="rgb", keypoints2d="npz.keypoints", bbox="npz.bbox", per_instance=["npz.ids"])
 
 
@@ -49,7 +50,7 @@ def _collage(width, height, generator):
     return collage
 
 
-def _people(width, height, first_id, count, generator):
+def random_people(width, height, first_id, count, generator):
     """Boxes of a quarter to a half of the photo's height, with 17 keypoints in each."""
     heights = height * generator.uniform(0.25, 0.5, count)
     sizes = np.c_[heights * generator.uniform(0.35, 0.7, count), heights]
@@ -71,7 +72,7 @@ def _write_photos(folder, size):
         (pose / "rgb").mkdir(parents=True)
         (pose / "npz").mkdir()
         _collage(width, height, generator).save(pose / "rgb/view.jpg", quality=90)
-        np.savez(pose / "npz/view.npz", **_people(width, height, people, count, generator))
+        np.savez(pose / "npz/view.npz", **random_people(width, height, people, count, generator))
         people, number = people + count, number + 1
 
 
@@ -127,9 +128,9 @@ def _peers(work, folder):
     }
 
 
-def crops(shards, antialias, cache=None):
+def crops(shards, cache=None):
     people = ps.ShardReader(shards, cache=cache).instances(GEOMETRY)
-    return people.crop((HEIGHT, WIDTH), "bbox", ROTATE, SCALE, padding=PADDING, antialias=antialias)
+    return people.crop((HEIGHT, WIDTH), "bbox", ROTATE, SCALE, padding=PADDING)
 
 
 def data(work, size):
@@ -146,34 +147,24 @@ def run(args):
 
 def _run_size(work, size, rounds):
     folder, shards = data(work, size)
-    sides, people = _peers(work, folder), SIZES[size]
-    for antialias, suffix in ((False, ""), (True, ", antialias")):
-        kept, filling = (ps.Cache(work / f"{name}-{antialias}") for name in ("cache", "filling"))
-        kept.clear()
-        sides |= {
-            f"pose-shards, no cache{suffix}": Side(in_loader(crops(shards, antialias)), pixels=antialias),
-            f"pose-shards, filling the cache{suffix}": Side(
-                in_loader(crops(shards, antialias, filling)),
-                pixels=antialias,
-                before=filling.clear,
-                after=filling.clear,
-            ),
-            f"pose-shards, from the cache{suffix}": Side(
-                in_loader(crops(shards, antialias, kept)),
-                pixels=antialias,
-                epochs=6,
-                reads=[work / f"cache-{antialias}"],
-            ),
-        }
+    people = SIZES[size]
+    kept, filling = ps.Cache(work / "cache"), ps.Cache(work / "filling")
     small = ps.Cache(work / "small", limit=people * 20_000)
+    kept.clear()
     small.clear()
-    sides["pose-shards, a cache that is far too small"] = Side(in_loader(crops(shards, False, small)), pixels=False)
-    compare(f"JPEG photos of {size}, in batches of {BATCH}", sides, BASELINE, people, rounds, [folder, shards])
-
+    sides = _peers(work, folder) | {
+        UNCACHED: Side(in_loader(crops(shards)), pixels=True),
+        "pose-shards, filling the cache": Side(
+            in_loader(crops(shards, filling)), pixels=True, before=filling.clear, after=filling.clear
+        ),
+        CACHED: Side(in_loader(crops(shards, kept)), pixels=True, epochs=6, reads=[work / "cache"]),
+        "pose-shards, a cache that is far too small": Side(in_loader(crops(shards, small)), pixels=True),
+    }
+    title = f"JPEG photos of {size}, in batches of {BATCH}"
+    compare(title, sides, BASELINE, people, rounds, [folder, shards])
+    cold_sides = {name: sides[name] for name in (BASELINE, UNCACHED, CACHED)}
+    compare(f"{title}, with the page cache dropped", cold_sides, BASELINE, people, rounds, [folder, shards], cold=True)
+    held, read = megabytes(work / "cache") * 1000 / people, bytes_read(crops(shards, kept)) / 1000
     print(f"  For a person, the shards hold {megabytes(shards) * 1000 / people:,.0f} kB.")
-    for antialias in (False, True):
-        cache = ps.Cache(work / f"cache-{antialias}")
-        held = megabytes(work / f"cache-{antialias}") * 1000 / people
-        read = bytes_read(crops(shards, antialias, cache)) / 1000
-        print(f"  With antialias={antialias}, the cache holds {held:,.0f} kB, and a row reads {read:,.0f} kB.")
-        cache.clear()
+    print(f"  The cache holds {held:,.0f} kB, and a row reads {read:,.0f} kB.")
+    kept.clear()

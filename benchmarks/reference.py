@@ -89,4 +89,7 @@ def _render(folder, size, pose):
         for name, value in (images | {"npz/{}.npz": arrays}).items():
             path = folder / f"pose_{pose:06d}" / name.format(f"view_{view:02d}")
             path.parent.mkdir(parents=True, exist_ok=True)
-            np.savez(path, **value) if value is arrays else Image.fromarray(value).save(path)
+            if value is arrays:
+                np.savez(path, **value)
+            else:
+                Image.fromarray(value).save(path)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import pose_shards as ps
-from pose_shards_builder.write.encoding import encode
+from pose_shards_builder.write.pose_files import encode
 
 from . import reference
 from .link import TOKEN

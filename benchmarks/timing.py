@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -29,6 +30,15 @@ def warm(*folders):
             with open(path, "rb") as file:
                 while file.read(1 << 20):
                     pass
+
+
+def drop_from_page_cache(*folders):
+    """Make the next reads go to the disk, as they do for a set that is larger than memory."""
+    for folder in folders:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def rates(title, seconds, count, unit):

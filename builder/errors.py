@@ -1,9 +1,13 @@
 """The errors and the warning of pose-shards. Each takes one message, so it crosses process borders whole."""
 
 import errno
+import logging
 import warnings
 from collections.abc import Sequence
 from typing import Any
+
+# Waits and advice go here. Nothing that is logged bears on whether a result is right.
+logger = logging.getLogger("pose_shards")
 
 
 class ShardError(Exception):
@@ -44,6 +48,10 @@ class VersionError(ShardError):
 
 class ConflictError(ShardError):
     """Going on would overwrite or drop data, or somebody else changed it in the meantime."""
+
+
+class ReplacedError(ConflictError):
+    """A shard that was being read has been replaced. A writer then plans again."""
 
 
 class WriteError(ShardError):

@@ -31,9 +31,9 @@ STYLE: Any = {
 }
 # The title of each section, by the package that a name comes from.
 SECTIONS = {
-    "Writing": ("write",),
+    "Writing and publishing": ("write",),
     "Reading": ("read", "storage", "pose_shards"),
-    "Loading and training": ("loading",),
+    "Loading for training": ("loading",),
     "Geometry": ("geometry",),
     "Inspecting": ("tools",),
     "Importing and exporting": ("convert",),

@@ -29,20 +29,22 @@ import datasets  # noqa: E402
 import pose_shards as ps  # noqa: E402
 from pose_shards_builder.shards import prefetch_pool  # noqa: E402
 from pose_shards_builder.storage import retry  # noqa: E402
+from pose_shards_builder.write.targets import target  # noqa: E402
 
 import places  # noqa: E402
 import renders  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False
 retry.FIRST_WAIT = 0.001
+target._SLOWEST_COMMIT = 0.1  # Tests hold a commit back while another writer runs, and the wait would follow that.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
 
 # With CORE_ONLY=1, only the extra `test-core` is installed, and a test that imports one of these is skipped.
 BEYOND_CORE = {
-    "accelerate", "dask", "distributed", "lightning", "moto", "playwright", "pycocotools", "s3fs", "sleap_io", "torch",
-    "torchdata", "transformers", "viser", "webdataset",
+    "accelerate", "av", "dask", "distributed", "h5py", "lightning", "moto", "playwright", "pycocotools", "s3fs",
+    "sleap_io", "torch", "torchdata", "transformers", "viser", "webdataset",
 }  # fmt: skip
 
 
@@ -65,6 +67,13 @@ class Module(pytest.Module):
 
 def pytest_pycollect_makemodule(module_path, parent):
     return Module.from_parent(parent, path=module_path)
+
+
+def pytest_itemcollected(item):
+    place = item.callspec.params.get("place") if hasattr(item, "callspec") else None
+    needs_server = place in ("hub", "bucket") or {"hub", "s3_endpoint"} & set(item.fixturenames)
+    if item.path.parent.name == "system" or needs_server:
+        item.add_marker("slow")
 
 
 @pytest.hookimpl(wrapper=True)

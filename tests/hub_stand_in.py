@@ -29,6 +29,7 @@ GATE = "Access to this dataset is restricted. Ask for access on its page."
 class Repo:
     private: bool = False
     gated: bool = False
+    git_hash: str = "sha1"
     commits: dict = field(default_factory=dict)  # For each commit, its files: path -> (content, whether it is large).
     branches: dict = field(default_factory=dict)
     tags: dict = field(default_factory=dict)
@@ -47,7 +48,9 @@ class Repo:
                 files = {name: file for name, file in files.items() if name != path and not name.startswith(path + "/")}
             else:
                 files[path] = content if isinstance(content, tuple) else (content, path.endswith((".tar", ".parquet")))
-        sha = secrets.token_hex(20)  # Clients cache files by commit, also from one test to the next.
+        sha = secrets.token_hex(
+            hashlib.new(self.git_hash).digest_size
+        )  # Clients cache files by commit, also from one test to the next.
         self.commits[sha], self.branches[branch] = files, sha
         self.history.append((branch, sha, len(changes)))
         return sha
@@ -90,6 +93,9 @@ class Hub:
         self.missing_status = 404  # S3 and CloudFront answer 403.
         self.most_in_a_folder = 10_000
         self.checks_hashes = True  # Xet takes the client's word.
+        self.git_hash = "sha1"  # Or "sha256", which names commits and small files with 64 digits.
+        self.commits_left = None  # The hourly quota. Commits that are refused as out of date count too.
+        self.seconds_a_commit = 0.0
 
     def _serve(self, on_cdn):
         handler = type("Handler", (_Handler,), {"hub": self, "on_cdn": on_cdn})
@@ -133,15 +139,20 @@ class Hub:
             time.sleep(max(due - time.monotonic(), 0))
 
 
-def _blob_id(content):
-    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+def _blob_id(content, git_hash="sha1"):
+    return hashlib.new(git_hash, b"blob %d\0" % len(content) + content).hexdigest()
 
 
 def _card_errors(text):
     front = re.match(r"---\n(.*?\n)---", text, re.DOTALL)
     metadata = yaml.safe_load(front[1]) if front else {}
-    errors = [f'"license" must be one of {list(LICENCES)}'] * (metadata.get("license", "mit") not in LICENCES)
-    errors += ['"pretty_name" must be a string'] * (not isinstance(metadata.get("pretty_name", ""), str))
+    errors = []
+    if metadata.get("license", "mit") not in LICENCES:
+        errors.append(f'"license" must be one of {list(LICENCES)}')
+    if not isinstance(metadata.get("pretty_name", ""), str):
+        errors.append('"pretty_name" must be a string')
+    if not re.fullmatch(r"LICENSE(\.md)?|https?://.*", metadata.get("license_link", "LICENSE")):
+        errors.append('"license_link" must be LICENSE, LICENSE.md or a URL')
     return [{"message": error} for error in errors]
 
 
@@ -228,6 +239,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def serve_cdn(self, path):
         hub, oid = self.hub, path.rpartition("/")[2]
+        if path.startswith(("/v1/xorbs", "/v1/shards")):  # Xet's chunks are taken, but not put together.
+            return self.answer(200, {"was_inserted": True, "result": 1})
+        if path.startswith(("/v1/", "/v2/")):
+            return self.answer(404)
         if path.startswith("/files/"):
             file = Path(path.removeprefix("/files"))
             return (
@@ -275,10 +290,13 @@ class _Handler(BaseHTTPRequestHandler):
         repo_id = f"{asked['organization']}/{asked['name']}"
         if self.token != TOKEN or asked["organization"] != "user":
             return self.refuse(403, "Forbidden")
-        repo = Repo(asked.get("visibility") == "private" or bool(asked.get("private")))
+        repo = Repo(asked.get("visibility") == "private" or bool(asked.get("private")), git_hash=self.hub.git_hash)
         repo.commit({".gitattributes": b"*.tar filter=lfs\n"})
         status = 200 if self.hub.repos.setdefault(repo_id, repo) is repo else 409
         return self.answer(status, {"url": f"{self.hub.url}/datasets/{repo_id}"})
+
+    def blob_id(self, content):
+        return _blob_id(content) if self.repo.git_hash == "sha1" else _blob_id(content, self.repo.git_hash)
 
     def described(self, path):
         if path not in self.files:
@@ -288,7 +306,7 @@ class _Handler(BaseHTTPRequestHandler):
             "type": "file",
             "path": path,
             "size": len(content),
-            "oid": _blob_id(self.hub.oid(content).encode() if large else content),
+            "oid": self.blob_id(self.hub.oid(content).encode() if large else content),
         }
         return record | (
             {"lfs": {"oid": self.hub.oid(content), "size": len(content), "pointerSize": 130}} if large else {}
@@ -338,7 +356,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.refuse(404, "EntryNotFound")
         (content, large), headers = self.files[path], {"X-Repo-Commit": self.sha}
         if not large:
-            return self.send_file(content, headers | {"ETag": f'"{_blob_id(content)}"'})
+            return self.send_file(content, headers | {"ETag": f'"{self.blob_id(content)}"'})
         oid = self.hub.oid(content)
         location = f"{self.hub.cdn}/blobs/{oid}?signature={self.hub.signature}"
         headers |= {"X-Linked-Etag": f'"{oid}"', "X-Linked-Size": len(content)}
@@ -358,6 +376,9 @@ class _Handler(BaseHTTPRequestHandler):
             files.append(file)
         return self.answer(200, {"files": files})
 
+    def route_xet_write_token(self, _):
+        return self.answer(200, {"casUrl": self.hub.cdn, "exp": int(time.time()) + 3600, "accessToken": "xet"})
+
     def route_batch(self, _):
         objects = json.loads(self.body)["objects"]
         for each in objects:
@@ -369,6 +390,12 @@ class _Handler(BaseHTTPRequestHandler):
         """A copy on the server arrives as a large file whose content the Hub has already."""
         if self.revision not in self.repo.branches:
             return self.answer(400, {"error": "Only a branch takes commits."})
+        with self.hub.lock:
+            if self.hub.commits_left == 0:
+                return self.answer(429, {"error": "Too many commits in this hour."}, {"Retry-After": "3300"})
+            if self.hub.commits_left is not None:
+                self.hub.commits_left -= 1
+        time.sleep(self.hub.seconds_a_commit)
         header, *operations = map(json.loads, self.body.splitlines())
         changes = {}
         for each in operations:
@@ -402,3 +429,14 @@ def environment(url, home):
         "NO_PROXY": "127.0.0.1",
         "no_proxy": "127.0.0.1",
     }
+
+
+# With these, the real Xet client takes every address from the stand-in, and its own retries are quick.
+XET_ENVIRONMENT = {
+    "HF_HUB_DISABLE_XET": "0",
+    "NO_PROXY": "*",
+    "HF_XET_TELEMETRY_ENABLED": "0",
+    "HF_XET_CLIENT_RETRY_BASE_DELAY": "10ms",
+    "HF_XET_CLIENT_SHARD_API_VERSION": "1",
+    "HF_XET_CLIENT_LEGACY_DIRECT_XORB_UPLOAD": "true",
+}

@@ -30,7 +30,10 @@ class Folder:
         return renders.contents(self.url)
 
     def put(self, path, data):
-        renders.write(self.url, {path: data}) if data is not None else Path(self.url, path).unlink()
+        if data is not None:
+            renders.write(self.url, {path: data})
+        else:
+            Path(self.url, path).unlink()
 
 
 class Repo:
@@ -86,11 +89,17 @@ class Bucket:
 
     def put(self, path, data):
         path = f"{self.prefix}/{path}"
-        self.filesystem.pipe_file(path, data) if data is not None else self.filesystem.rm_file(path)
+        if data is not None:
+            self.filesystem.pipe_file(path, data)
+        else:
+            self.filesystem.rm_file(path)
 
     def requests(self):
         with urllib.request.urlopen(f"{self.endpoint}/seen") as answer:
             return json.load(answer)
+
+    def let_a_week_pass(self):
+        urllib.request.urlopen(f"{self.endpoint}/age?{self.prefix.partition('/')[0]}").close()
 
     def files_read(self):
         start = f"GET /{self.prefix}/"

@@ -38,4 +38,4 @@ jobs:
       - run: python -m pip install ".[test-core]"
       - run: pose-shards demo
       - run: python examples/quickstart.py
-      - run: pytest tests/test_portability.py tests/test_images.py tests/test_naming.py tests/test_dataset_operations.py
+      - run: pytest tests/system/test_portability.py tests/codecs tests/format tests/loading/test_dataset_operations.py

@@ -28,8 +28,8 @@ def to_image(value: Any, kind: str) -> bytes:
     pixels = np.asarray(value) if isinstance(value, PIL.Image.Image) else _array(value)
     pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
     problem = f"{kind} has no such pixels"
-    is_picture = pixels.ndim > 1 and pixels.size > 0
-    for data in _encodings(value, pixels, kind) if is_picture else ():
+    is_image = pixels.ndim > 1 and pixels.size > 0
+    for data in _encodings(value, pixels, kind) if is_image else ():
         back = images.decode(data)
         has_same_form = (back.dtype, back.shape) == (pixels.dtype, pixels.shape)
         if has_same_form and kind == "JPEG":

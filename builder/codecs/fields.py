@@ -96,11 +96,20 @@ def _items(container: dict[str, Any] | list[Any]) -> Iterable[tuple[str | None, 
 
 
 def pick(value: Any, path: str) -> Any:
-    """The value at a dotted path of keys, or None. A key may hold dots itself, and the longest one wins."""
+    """The value at a dotted path of keys, or None. A key may hold dots itself, and the longest one wins.
+
+    A path that leads through a list of dicts, such as one for each person, gives a list.
+    """
     if not path:
         return value
+    if is_list_of_records(value):
+        return [pick(item, path) for item in value]
     key = first_key(value, path) if isinstance(value, dict) else ""
     return pick(value[key], path[len(key) + 1 :]) if key else None
+
+
+def is_list_of_records(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def open_npz(data: bytes) -> Picker:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +16,7 @@ from ..errors import DecodeError, LimitError, ShardError, raise_if_about_setup
 Description = tuple[str, tuple[int, ...]]  # A dtype and a shape.
 
 MOST_FAST_PIXELS = 1 << 26  # Above this, Pillow and its guard against decompression bombs take over.
+_GPS_TAGS, _GPS_LATITUDE = 0x8825, 2
 ORIENTATION = 274  # The tag, in EXIF and in TIFF.
 # Pillow goes by content, and for some formats (EPS) it would start another program.
 _ALLOWED = ("JPEG", "TIFF", "PNG", "BMP", "GIF", "WEBP", "TGA")
@@ -36,7 +38,7 @@ def opened(data: bytes) -> Iterator[PIL.Image.Image]:
 
 
 def frame_count(image: PIL.Image.Image) -> int:
-    """The further pictures in a camera's JPEG (MPO) are previews and gain maps, not frames."""
+    """The further images in a camera's JPEG (MPO) are previews and gain maps, not frames."""
     return 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
 
 
@@ -83,3 +85,12 @@ def shape_of(height: int, width: int, channels: int) -> tuple[int, ...]:
 
 def description_of(pixels: np.ndarray) -> Description:
     return str(pixels.dtype), pixels.shape
+
+
+def has_gps_latitude(exif_data: bytes) -> bool:
+    tags = PIL.Image.Exif()
+    with contextlib.suppress(Exception), warnings.catch_warnings():  # Damaged tags can raise nearly anything.
+        warnings.simplefilter("ignore")
+        tags.load(exif_data)
+        return _GPS_LATITUDE in tags.get_ifd(_GPS_TAGS)
+    return False

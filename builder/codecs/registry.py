@@ -37,6 +37,15 @@ class Codec:
     opener: Callable[[bytes], Picker] | None = None  # Decodes only what a path leads to.
     holds_text: bool = False  # A `str` is the file's content, and not its path.
 
+    @property
+    def is_image(self) -> bool:
+        return self.feature == "image"
+
+    @property
+    def gives_pixels(self) -> bool:
+        """Whether the values are worth keeping in a cache of pixels."""
+        return self.is_image or self.name == "exr"
+
     def encode(self, name: str, value: Any) -> bytes:
         """The bytes of the file `name`. A value that would read back changed is refused."""
         try:
@@ -95,6 +104,17 @@ def _image(kind: str) -> Codec:
     return Codec("image", images.decode, functools.partial(encoders.to_image, kind=kind), "image", images.fields_of)
 
 
+@functools.cache
+def photo_codec(as_rgb: bool) -> Codec:
+    """Return the codec for images that a crop interpolates. The indices of a palette cannot be interpolated."""
+    return Codec(
+        "photo as RGB" if as_rgb else "photo",
+        functools.partial(images.decode_photo, as_rgb=as_rgb),
+        feature="image",
+        describer=functools.partial(images.photo_fields, as_rgb=as_rgb),
+    )
+
+
 def _exr_fields(data: bytes) -> Fields:
     return (((), "exr", ()),)  # The same with and without OpenEXR, so that the manifest is too.
 
@@ -105,11 +125,12 @@ _BY_EXTENSION: dict[str, Codec] = {
     "exr": Codec("exr", exr.decode, encoders.to_exr, describer=_exr_fields),
     "npz": Codec("npz", npz.loads, encoders.to_npz, describer=fields.of_npz, opener=fields.open_npz),
     "npy": Codec("npy", npy.loads, encoders.to_npy, describer=fields.of_npy, holds_text=True),
+    "pyd": Codec("pickle", pickles.loads),
     "json": _text("json", json.loads, "JSON in UTF-8", encoders.to_json, "member"),
     "txt": _text("txt", str, "UTF-8 text", encoders.to_txt, "string"),
     "cls": _text("cls", _integer, "a whole number", encoders.to_cls, "int64"),
 }
-BY_NAME = {codec.name: codec for codec in (*_BY_EXTENSION.values(), BYTES, Codec("pickle", pickles.loads))}
+BY_NAME = {codec.name: codec for codec in (*_BY_EXTENSION.values(), BYTES)}
 FUNCTION = "function"  # The name of a codec that the user brought.
 _DECODING = 2  # Goes up whenever some file decodes to other values than before.
 _LIBRARIES = ("imagecodecs", "kornia-rs", "OpenEXR", "pillow", "tifffile")

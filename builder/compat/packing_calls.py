@@ -11,10 +11,11 @@ from ..format import shards_csv
 from ..format.matching import natural
 from ..storage import local
 from ..storage.local import PathLike
-from ..storage.local_store import LocalStore
+from ..storage.locks import Lock
+from ..storage.store import LocalStore
 from ..write.pack import loose_poses, survey
 from ..write.poses import checked_id
-from ..write.sources import discovery as discover_poses
+from ..write.sources import discovery
 from ..write.targets.folder import FolderTarget
 from ..write.transaction import Transaction
 
@@ -45,8 +46,8 @@ def pack_to_shards(
         MissingError: A folder does not exist.
     """
     target = FolderTarget(shard_dir)
-    change = Transaction(target, poses_per_shard=shard_size, progress=False)
-    findings, ids = discover_poses.Findings(), []
+    change = Transaction(target, exif="stored", poses_per_shard=shard_size, progress=False)
+    findings, ids = discovery.Findings(), []
     for pose_id, folder in items:
         path = os.path.abspath(folder)
         if not os.path.isdir(path):
@@ -82,7 +83,7 @@ def _merge(path: str, target: FolderTarget, names: set[str]) -> None:
     folder = os.path.dirname(path)
     with local.writing(path):
         os.makedirs(folder, exist_ok=True)
-        with local.locked(path + ".lock"), target.exclusive(), tempfile.TemporaryDirectory(dir=folder) as staging:
+        with Lock(path + ".lock"), target.exclusive(), tempfile.TemporaryDirectory(dir=folder) as staging:
             rows = _rows_of(path)
             for entry in target.head().root.shards:
                 if entry.name in names:

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import sys
 import threading
 import uuid
 from collections.abc import Callable
@@ -11,16 +10,16 @@ from typing import IO, Any
 
 import xxhash
 
-from ..errors import DamagedError, ShardError, UsageError, warn
+from ..errors import DamagedError, ShardError, UsageError, logger
 from ..format import index as index_format
 from ..format import tar
 from ..format.index import Index
 from ..shards import indexing
 from ..shards.indexed_shard import IndexedShard
-from ..shards.manifests import read_manifest
 from ..shards.shard import Shard
+from ..shards.snapshot import read_manifest
 from ..storage.local import LocalFile, PathLike
-from ..storage.local_store import LocalStore
+from ..storage.store import LocalStore
 
 
 def find_index_file(path: PathLike) -> str:
@@ -89,20 +88,20 @@ class TarFileReader:
 
         self._local = file = store.open(name)
         # The time alone would miss a tar that was replaced by a copy that keeps times.
-        stamp = f"{file.stamp}-{os.fstat(file.descriptor).st_ctime_ns}"
+        etag = f"{file.etag}-{os.fstat(file.descriptor).st_ctime_ns}"
         if path == self._file + ".index":  # That file belongs to older tools.
             path = None
         saved = _load_index(path) if path else None
-        if saved and saved.tar == stamp:
+        if saved and saved.tar == etag:
             return saved
         if verbose:
-            print(f"Indexing {self._label}", file=sys.stderr)
-        index = self._scan(file.stream(), stamp)
+            logger.warning("Indexing %s", self._label)
+        index = self._scan(file.stream(), etag)
         if path:
             _save_index(index, path)
         return index
 
-    def _scan(self, stream: IO[bytes], stamp: str) -> Index:
+    def _scan(self, stream: IO[bytes], etag: str) -> Index:
         stream.seek(0)
         if tar.is_compressed(stream.read(tar.BLOCK)):
             raise UsageError(f"{self._label} is compressed, so it has no offsets. Decompress it, or use ShardReader.")
@@ -112,8 +111,11 @@ class TarFileReader:
         except ShardError as error:
             raise type(error)(f"{self._label}: {str(error).rstrip('.')}.") from None
         if not ended:
-            warn(f"{self._label} has no end-of-archive mark. If it was cut between two files, files are missing.")
-        return listing.bare_index(stamp)
+            raise DamagedError(
+                f"{self._label} has no end-of-archive mark, so it is cut. Download or copy it again. If it is whole, "
+                "accept it with `pose-shards index --force`."
+            )
+        return listing.bare_index(etag)
 
     def names(self) -> list[str]:
         """The names of the files, in the order of their numbers."""
@@ -139,7 +141,7 @@ class TarFileReader:
             return name, io.BytesIO(self._shard.read(i))
         if self._local:
             data = self._local.read(offset, size)
-            is_unchanged = self._index.tar.startswith(self._local.stamp + "-")
+            is_unchanged = self._index.tar.startswith(self._local.etag + "-")
         else:
             with self._lock:
                 self._file.seek(offset)

@@ -17,8 +17,7 @@ from ..storage.local import PathLike, local_folder, write_inside
 from ..storage.source import Source
 from . import coco_records, exporting, orientation, wholebody
 from .coco_records import Record
-from .export_categories import Categories
-from .exporting import Annotated, Image, Instance, Photo
+from .exporting import Annotated, Categories, Image, Instance, Photo
 from .values import BadValue
 
 _NAME = "annotations.json"
@@ -156,7 +155,7 @@ def _annotation(instance: Instance, image: Image, categories: Categories) -> Rec
     return annotation
 
 
-def _in_exported_picture(image: Image, keypoints: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, list[float]]:
+def _in_exported_image(image: Image, keypoints: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, list[float]]:
     photo = image.photo
     if photo.labelled_upright:
         keypoints = photo.turn.keypoints(keypoints, image.geometry.pixel_center, upright=True)
@@ -165,7 +164,7 @@ def _in_exported_picture(image: Image, keypoints: np.ndarray, box: np.ndarray) -
 
 
 def _from_arrays(instance: Instance, image: Image, body_joints: int, with_parts: bool) -> Record:
-    keypoints, box = _in_exported_picture(image, instance.keypoints, instance.box_or_extent())
+    keypoints, box = _in_exported_image(image, instance.keypoints, instance.box_or_extent())
     fields = coco_records.keypoint_fields(keypoints, body_joints, with_parts) if body_joints else {}
     return {"iscrowd": int(instance.is_crowd), **fields, "bbox": box}
 
@@ -185,7 +184,7 @@ def _with_edits(instance: Instance, image: Image, body_joints: int, with_parts: 
         imported_keypoints = photo.turn.keypoints(imported_keypoints, image.geometry.pixel_center, upright=False)
         imported_box = photo.turn.box(imported_box, upright=False)
 
-    keypoints, box = _in_exported_picture(image, stored, instance.box_or_extent())
+    keypoints, box = _in_exported_image(image, stored, instance.box_or_extent())
     if not np.array_equal(stored, imported_keypoints, equal_nan=True):
         annotation |= coco_records.keypoint_fields(keypoints, body_joints, with_parts)
         annotation.pop("num_keypoints", None)

@@ -17,9 +17,9 @@ from ..format.recordio import Record
 from ..format.schema import Schema
 from ..read import decoding, fetching
 from ..read.reader import ShardReader
-from ..read.rows.locations import Fetch
+from ..read.rows.columns import Fetch
+from ..read.rows.options import Skipper
 from ..read.rows.row_table import Location, RowId, RowTable
-from ..read.rows.skipping import Skipper
 from ..storage.local import PathLike, local_folder
 from ..storage.source import Source
 from .rec_builders import RecBuilder, RecFiles, stored_label
@@ -89,11 +89,11 @@ def export_rec(
 
 def _image_column(schema: Schema, column: str | None) -> str:
     if column is None:
-        pictures = sorted((name for name in schema if _holds_pictures(schema[name]["endings"])), key=matching.rank)
-        is_clear = len(pictures) == 1 or (len(pictures) > 1 and not matching.rank(pictures[0])[0])
+        images = sorted((name for name in schema if _holds_images(schema[name]["endings"])), key=matching.rank)
+        is_clear = len(images) == 1 or (len(images) > 1 and not matching.rank(images[0])[0])
         if not is_clear:
             raise UsageError(f"Say with --column which of {abbreviate(list(schema), 20)} holds the images.")
-        return pictures[0]
+        return images[0]
     if column not in schema:
         raise UsageError(f"There is no column {column!r}. The columns are {abbreviate(list(schema), 20)}.")
     return column
@@ -109,8 +109,8 @@ def _check_one_pose_an_id(table: RowTable) -> None:
             )
 
 
-def _holds_pictures(extensions: Iterable[str]) -> bool:
-    return any(extension == "bin" or codec_for(extension).feature == "image" for extension in extensions)
+def _holds_images(extensions: Iterable[str]) -> bool:
+    return any(extension == "bin" or codec_for(extension).is_image for extension in extensions)
 
 
 def _write_sequential(dest: PathLike, size: tuple[int, int], files: "_Files", labels: list[Any]) -> None:

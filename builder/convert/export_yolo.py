@@ -10,17 +10,21 @@ import numpy as np
 import yaml
 
 from ..codecs import jpeg, pillow
-from ..errors import ConflictError, DecodeError, abbreviate, counted, warn
+from ..errors import ConflictError, DecodeError, UsageError, abbreviate, counted, warn
+from ..format import layouts
 from ..geometry.crop.moves import flip_order
 from ..geometry.declaration import Geometry
+from ..read import queries
 from ..read.reader import ShardReader, epoch_of, tables_of
+from ..read.rows.options import Skipper
+from ..read.rows.row_table import RowTable
 from ..storage.local import PathLike, local_folder, write_inside
 from ..storage.source import Source
-from . import exporting, orientation
+from . import coco_records, exporting, orientation
 from .coco_records import Record
 from .exporting import Annotated, Image, Instance, Photo
 
-_NO_VALIDATION = "# The set has no split called val or validation, so `val` is the training set. Change that.\n"
+_NO_VALIDATION = "# The set has no split for validation, which training needs. Export it with --validation 0.1.\n"
 # Ultralytics passes over a file unless both its extension and its content are of one of these formats.
 _EXTENSIONS = {
     "JPEG": ("jpg", "jpeg"),
@@ -30,6 +34,7 @@ _EXTENSIONS = {
     "WEBP": ("webp",),
     "TIFF": ("tif", "tiff"),
 }
+_VALIDATION_NAMES = ("val", "validation", "valid")
 _SHORTEST_SIDE = 10  # It takes a smaller image for corrupt.
 
 
@@ -40,6 +45,7 @@ def export_yolo(
     split: str | None = None,
     geometry: Geometry | None = None,
     category: str = "object",
+    validation: float | None = None,
     replace: bool = False,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -53,7 +59,9 @@ def export_yolo(
         split: Export only this split.
         geometry: Takes the place of the declared one.
         category: The name for instances that no imported file has named.
-        replace: Overwrite files that are there and differ.
+        validation: For a set with no validation split, the share to hold out, as `partition` would. With neither,
+            data.yaml has no `val`.
+        replace: Overwrite files that are there and differ, and delete images that an earlier export has left.
         revision: The version to export.
         token: The token for the Hub.
         storage_options: The options for an fsspec URL.
@@ -67,6 +75,14 @@ def export_yolo(
     """
     root = local_folder(dest)
     tables = tables_of(source, split, revision=revision, token=token, storage_options=storage_options)
+
+    if validation is not None:
+        if tables.keys() & set(_VALIDATION_NAMES) or not 0 < validation < 1:
+            raise UsageError("validation takes a share between 0 and 1, and a set that has no validation split.")
+        name = next(iter(tables))
+        fractions = [1 - validation, validation]
+        tables[name], tables["val"] = queries.partition(tables[name], fractions, None, 0, 0, Skipper("error"))
+    _clear_left_overs(root, tables, replace)
 
     def save(split: str, photo: Photo) -> str:
         extension, data = _readable_file(photo)
@@ -88,7 +104,6 @@ def export_yolo(
             write_inside(
                 os.path.join(root, "labels", name, image.photo.stem + ".txt"), "".join(lines).encode(), root, replace
             )
-        _warn_of_left_overs(os.path.join(root, "images", name), annotated.images)
     tiny = [image.key for image in images if min(image.photo.turn.size) < _SHORTEST_SIDE]
     if tiny:
         warn(
@@ -152,25 +167,48 @@ def _line(instance: Instance, image: Image, class_number: int, joints: int) -> s
     return " ".join([str(class_number), *(f"{number:.8f}".rstrip("0").rstrip(".") for number in numbers)]) + "\n"
 
 
-def _warn_of_left_overs(folder: str, images: Collection[Image]) -> None:
-    others = sorted(set(os.listdir(folder)) - {image.path for image in images}) if images else []
+def _clear_left_overs(root: str, tables: Mapping[str, RowTable], replace: bool) -> None:
+    """YOLO reads whole folders, so an image that has since been removed or moved to `val` would still be trained on."""
+    left_over = []
+    for name, table in tables.items():
+        folder = os.path.join(root, "images", name)
+        stems = exporting.stems_of(table) if os.path.isdir(folder) else set()
+        for file in sorted(os.listdir(folder)) if stems else ():
+            if os.path.splitext(file)[0].rstrip("_") not in stems and not layouts.is_junk(file):
+                left_over.append((name, file))
+    others = [file for _, file in left_over if not replace or "pose_" not in file]
     if others:
-        warn(f"{folder} also holds {abbreviate(others)}, which YOLO would train on. Remove what is left over.")
+        raise ConflictError(
+            f"{root} has images that this export does not: {abbreviate(others)}. YOLO would train on them. Export "
+            "into a new folder, or pass replace=True (--replace) to delete those of an earlier export."
+        )
+    for name, file in left_over:
+        os.unlink(os.path.join(root, "images", name, file))
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(root, "labels", name, os.path.splitext(file)[0] + ".txt"))
 
 
 def _data_yaml(splits: Mapping[str, Annotated], categories: Mapping[Any, Record], joints: int) -> str:
     """It has no `path`, so Ultralytics takes the file's own folder, wherever that is by then."""
     train = "train" if "train" in splits else next(iter(splits))
-    val = next((name for name in ("val", "validation", "valid") if name in splits), train)
-    data: Record = {"train": f"images/{train}", "val": f"images/{val}"}
-    if "test" in splits:
+    val = next((name for name in _VALIDATION_NAMES if name in splits and name != train), None)
+    data: Record = {"train": f"images/{train}"}
+    if val:
+        data["val"] = f"images/{val}"
+    if "test" in splits and train != "test":
         data["test"] = "images/test"
     names = [str(category.get("name", category_id)) for category_id, category in categories.items()]
     data["names"] = dict(enumerate(names))
     if joints:
         data["kpt_shape"] = [joints, 3]
+        named = {number: coco_records.joint_names(category) for number, category in enumerate(categories.values())}
+        if any(named.values()):
+            numbered = [f"joint_{joint}" for joint in range(joints)]
+            declared = next((list(each.joints) for annotated in splits.values() for each in annotated.geometries), [])
+            longest = declared if len(declared) == joints else numbered
+            data["kpt_names"] = {number: [*own, *longest[len(own) :]] for number, own in named.items()}
         pairs = {geometry.flip_pairs for annotated in splits.values() for geometry in annotated.geometries}
         if len(pairs) == 1 and None not in pairs:  # Without flip_idx, Ultralytics does not flip.
             data["flip_idx"] = flip_order(pairs.pop(), joints).tolist()
     text = yaml.safe_dump(data, sort_keys=False, default_flow_style=None)
-    return _NO_VALIDATION + text if val == train else text
+    return text if val else _NO_VALIDATION + text

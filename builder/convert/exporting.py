@@ -1,6 +1,8 @@
 """The rows of a table as both exports need them: photos, each with its instances in the stored pixels."""
 
+import contextlib
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,17 +18,90 @@ from ..geometry.arrays import Arrays
 from ..geometry.declaration import Geometry
 from ..read import scanning
 from ..read.rows import bindings
+from ..read.rows.options import Skipper
 from ..read.rows.row_table import RowKind, RowTable, StoredSplit
-from ..read.rows.skipping import Skipper
 from ..read.views import View, read_views
-from . import coco_records, export_categories
-from .coco_records import Record
-from .export_categories import Categories
+from . import coco_records
+from .coco_records import Ids, Record
 from .orientation import Turn
+from .values import BadValue
 
-_LABEL_ROLES = ("bbox", "crowd", *roles.KEYPOINT_ROLES)
+_LABEL_ROLES = (*roles.BOX_ROLES, "crowd", *roles.KEYPOINT_ROLES)
 _HIDDEN, _VISIBLE = 1, 2  # COCO's flags. 0 is for a joint with no position.
 _LONGEST_STEM = 150
+
+
+def imported_header(table: RowTable) -> Record | None:
+    """What the imports of a table's sets kept besides images and annotations, or None if none was imported."""
+    metadata = [stored.manifest.metadata for stored in table.sets]
+    headers = [value["coco"] for value in metadata if isinstance(value, dict) and isinstance(value.get("coco"), dict)]
+    merged: Record = {}
+    categories: dict[Any, Record] = {}
+    for header in headers:
+        merged = header | merged
+        for category in header.get("categories") or ():
+            if categories.setdefault(category["id"], category) != category:
+                raise ConflictError(f"The sets differ in the category {category['id']}. Export them one by one.")
+    return merged | {"categories": list(categories.values())} if headers else None
+
+
+class Categories:
+    """`name` is for those that no file has named."""
+
+    def __init__(self, imported: list[Record], name: str) -> None:
+        self.by_id = {category["id"]: coco_records.standard_category(category) for category in imported}
+        self._imported_ids = Ids(self.by_id)
+        self._imported_joints = {category["id"]: _joint_names(category) for category in imported}
+        self._name = name
+        self._of_skeleton: dict[tuple[Any, ...], int] = {}
+        self._joints_in_use: dict[Any, tuple[str, ...] | None] = {}
+
+    def of_instance(self, given_id: Any, geometry: Geometry, joints: int) -> tuple[Any, bool]:
+        """The id of an instance's category, and whether the instance still has the joints that it was imported with."""
+        if given_id is None:
+            key = geometry.joints, geometry.bones, joints
+            if key not in self._of_skeleton:
+                self._of_skeleton[key] = max([0, *(known for known in self.by_id if type(known) is int)]) + 1
+                self._add(self._of_skeleton[key], geometry, joints)
+            return self._of_skeleton[key], False
+        category_id = self._imported_ids.get(given_id)
+        if category_id is None:  # The file used this category and did not list it.
+            if given_id not in self.by_id:
+                self._add(given_id, geometry, joints)
+            return given_id, True
+
+        names = self._imported_joints[category_id]
+        is_only_numbered = geometry.joints[:1] == ("joint_0",)  # Each class then has names of its own.
+        is_unchanged = (
+            not names or not geometry.joints or is_only_numbered or list(geometry.joints[: len(names)]) == names
+        )
+        in_use = None if is_unchanged else tuple(geometry.joints)
+        if self._joints_in_use.setdefault(category_id, in_use) != in_use:
+            raise ConflictError(f"The sets differ in the joints of the category {category_id}. Export them one by one.")
+        if not is_unchanged:  # The reader has chosen other joints with `skeleton`.
+            self.by_id[category_id] |= _skeleton_fields(geometry, joints)
+        return category_id, is_unchanged
+
+    def _add(self, category_id: Any, geometry: Geometry, joints: int) -> None:
+        is_taken = any(category.get("name") == self._name for category in self.by_id.values())
+        category = {"id": category_id, "name": f"{self._name}_{category_id}" if is_taken else self._name}
+        self.by_id[category_id] = category | _skeleton_fields(geometry, joints) if joints else category
+
+    def joint_count(self, category_id: Any) -> int:
+        return len(_joint_names(self.by_id[category_id]))
+
+
+def _joint_names(category: Record) -> list[str]:
+    with contextlib.suppress(BadValue):
+        return coco_records.joint_names(category)
+    return []
+
+
+def _skeleton_fields(geometry: Geometry, joints: int) -> Record:
+    return {
+        "keypoints": list(geometry.joints or (f"joint_{joint}" for joint in range(joints))),
+        "skeleton": [[int(one) + 1, int(other) + 1] for one, other in geometry.bones],
+    }
 
 
 class Photo(NamedTuple):
@@ -37,7 +112,7 @@ class Photo(NamedTuple):
     data: bytes
     turn: Turn
     record: Record | None  # As `import-coco` stored it.
-    labelled_upright: bool  # Its imported records are those of the picture as its EXIF orientation turns it.
+    labelled_upright: bool  # Its imported records are those of the image as its EXIF orientation turns it.
 
 
 @dataclasses.dataclass
@@ -50,8 +125,8 @@ class Instance:
     category_id: Any = None
     record: Record = dataclasses.field(default_factory=dict)  # The imported annotation, if there is one.
     has_imported_joints: bool = False  # They are still the joints that the record has.
-    fits_record: bool = False  # The record is also of this picture, and so can be handed on.
-    area_scale: float = 1.0  # From an area in the record to one in this picture.
+    fits_record: bool = False  # The record is also of this image, and so can be handed on.
+    area_scale: float = 1.0  # From an area in the record to one in this image.
 
     def box_or_extent(self) -> np.ndarray:
         return self.box if self.box.any() else coco_records.box_around(self.keypoints)
@@ -79,14 +154,14 @@ def annotated(
     """`save` writes an image, and gives its path. `category` names the instances that no file has named."""
     bound = bindings.bindings(table, geometry)
     label_roles = _check_roles(table, bound)
-    header = export_categories.imported_header(table)
+    header = imported_header(table)
     categories = Categories(header["categories"] if header else [], category)
     columns = {name for resolved in label_roles for name in resolved.columns_to_read()}
     columns |= ({"coco", "npz"} if header else {"coco"}) & table.queryable.keys()
     if table.is_cropped:
         columns.add("crop")
 
-    split_of = {shard: stored for stored in table.sets for shard in stored.opened.shards}
+    split_of = {shard: stored for stored in table.sets for shard in stored.shards}
     images: dict[tuple[Any, ...], Image] = {}
     exported: set[tuple[Any, ...]] = set()  # A reader may have a row twice.
     with_own_flags: dict[StoredSplit, list[Instance]] = {}
@@ -96,6 +171,8 @@ def annotated(
         if row_identity in exported:
             continue
         exported.add(row_identity)
+        if view.geometry.tracks and not _has_keypoints(view):
+            continue  # A frame that the tracks do not cover is not known to be background.
         is_crop = table.is_cropped and view.row.get("crop") is not None
         # The instances of a view share its image, unless each has its own crop.
         identity = row_identity if is_crop else row_identity[:-1]
@@ -115,11 +192,16 @@ def annotated(
     return Annotated(header or {}, categories, list(images.values()), geometries)
 
 
+def _has_keypoints(view: View) -> bool:
+    arrays = cameras.with_keypoints2d(view.geometry, view.roles.only(_LABEL_ROLES).arrays(view.row))
+    return bool(views.keypoints(arrays)[1].any())
+
+
 def _check_roles(table: RowTable, bound: bindings.Bindings) -> list[bindings.ResolvedRoles]:
     """The roles that an export reads, for each part of the table."""
     label_roles = [part.roles[0].only(("image", *_LABEL_ROLES)) for part in bound.parts if part.roles]
     are_enough = [
-        "image" in resolved.field_paths and (resolved.geometry.has_keypoints2d or resolved.geometry.bbox)
+        "image" in resolved.field_paths and (resolved.geometry.has_keypoints2d or resolved.geometry.has_boxes)
         for resolved in label_roles
     ]
     if len(label_roles) < len(bound.parts) or not all(are_enough):
@@ -138,12 +220,27 @@ def _as_stored(extension: str, data: bytes) -> tuple[str, bytes]:
 
 
 def _unique_stem(identity: tuple[Any, ...], taken: set[str]) -> str:
-    text = "_".join(str(part) for part in identity if part is not None)
-    stem = re.sub(r"[^\w-]", "_", text)[-_LONGEST_STEM:]
+    stem = _stem(identity)
     while stem.casefold() in taken:
         stem += "_"
     taken.add(stem.casefold())
     return stem
+
+
+def _stem(identity: tuple[Any, ...]) -> str:
+    text = "_".join(str(part) for part in identity if part is not None)
+    return re.sub(r"[^\w-]", "_", text)[-_LONGEST_STEM:]
+
+
+def stems_of(table: RowTable) -> set[str]:
+    """Return the names that the images of a table may get, without what is added to make them unique."""
+    stems = set()
+    for number in range(len(table)):
+        row = table.identify(number)
+        views = table.locate(number, 0, ()).row["views"] if table.kind is RowKind.POSE else [None]
+        for view, instance in itertools.product(views, (None, row.instance)):
+            stems.add(_stem((*row.sources, row.key, view, instance)).rstrip("_"))
+    return stems
 
 
 def _imported_records(view: View) -> Record:
@@ -176,6 +273,8 @@ def _instances(
     if len(category_ids) != len(records) or not all(type(category_id) is int for category_id in category_ids):
         category_ids = [record.get("category_id") for record in records]
     for instance, record, given_id in zip(instances, records, category_ids, strict=True):
+        if geometry.tracks and not instance.keypoints[:, 2].any():
+            continue  # This individual is absent.
         instance.category_id, has_same_joints = categories.of_instance(given_id, geometry, len(instance.keypoints))
         instance.record = record
         instance.has_imported_joints = bool(record) and (has_same_joints or given_id is None)
@@ -215,10 +314,10 @@ def _from_arrays(geometry: Geometry, arrays: Arrays, size: tuple[int, int]) -> I
 
 def _boxes(geometry: Geometry, arrays: Arrays) -> np.ndarray:
     """As x, y, width and height. Boxes that are stored so are not recomputed, which would round them."""
-    if "bbox" not in arrays or not arrays["bbox"].size:
-        return np.zeros((0, 4))
-    boxes = arrays["bbox"].reshape(-1, arrays["bbox"].shape[-1])[:, :4].astype(float)
-    if geometry.bbox_format != "xywh":
+    if arrays.get("bbox", np.empty(0)).size and geometry.bbox_format == "xywh":
+        boxes = arrays["bbox"].reshape(-1, arrays["bbox"].shape[-1])[:, :4].astype(float)
+    else:
+        boxes = views.corners(geometry, arrays)
         boxes[:, 2:] -= boxes[:, :2]
     return np.nan_to_num(boxes)
 

@@ -42,6 +42,8 @@ class FileList:
             self.problem(where, f"{name!r} is no file name")
             return ""
         self._listed += 1
+        if name != name.strip() and not self.candidates(name, folder, extensions):
+            name = name.strip()
         listed = self._as_listed(name, folder)
         files = self.candidates(name, folder, extensions)
         if len(files) == 1:

@@ -3,26 +3,28 @@
 import functools
 import json
 from collections.abc import Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Unpack
 
 from ..codecs import npz
-from ..errors import ConflictError, DecodeError, abbreviate, warn
+from ..errors import ConflictError, DecodeError, UsageError, abbreviate, warn
 from ..format.layouts import Place
 from ..geometry.declaration import Geometry
 from ..geometry.joint_names import guess_flip_pairs
 from ..storage.local import PathLike
-from ..write.pack import Layout
+from ..write.options import PackOptions, takes_pack_options
+from ..write.photos import Exif
 from ..write.poses import Content
 from ..write.reports import PackReport
 from . import coco_records, importing, orientation, values, wholebody
 from .coco_records import Ids, Record
+from .earlier_imports import EarlierImports, StoredView
 from .file_list import FileList
 from .importing import VIEW
-from .orientation import Exif, LabelledPhoto, Turn
+from .orientation import LabelledPhoto, Turn
 from .values import BadValue
 
 _SINGULAR = {"images": "image", "annotations": "annotation", "categories": "category"}
@@ -40,6 +42,17 @@ class _Photo:
     def listed_size(self) -> orientation.Size | None:
         return values.size(self.record.get("width"), self.record.get("height"))
 
+    @property
+    def extent(self) -> orientation.Size:
+        """The rightmost and the lowest centre of a box or labelled joint. It is needed only for turned photos."""
+        points = [(0.0, 0.0)]
+        for record in self.annotations if self.turn and self.turn.swaps_sides else ():
+            left, top, width, height = record.get("bbox") or (0, 0, 0, 0)
+            joints = np.reshape(record.get("keypoints") or (), (-1, 3))
+            points += [(left + width / 2, top + height / 2), *joints[joints[:, 2] == 2, :2].tolist()]
+        right, bottom = np.nanmax(points, 0).tolist()
+        return right, bottom
+
 
 class _ArrayLayout(NamedTuple):
     """What the npz of every image has."""
@@ -49,26 +62,17 @@ class _ArrayLayout(NamedTuple):
     integer_keys: list[str]
 
 
+@takes_pack_options
 def import_coco(
     annotations: PathLike,
     images: PathLike,
     dest: PathLike,
     *,
     exif: Exif = None,
-    rescale: bool = False,
+    rescale: bool | None = None,
     skip_missing: bool = False,
-    poses_per_shard: int | None = None,
-    layout: Layout | None = None,
     split: str = "train",
-    replace: bool = False,
-    update: bool = False,
-    renumber: bool = False,
-    workers: int | None = None,
-    executor: Executor | None = None,
-    dry_run: bool = False,
-    progress: bool | None = None,
-    token: str | bool | None = None,
-    storage_options: dict[str, Any] | None = None,
+    **options: Unpack[PackOptions],
 ) -> PackReport:
     """Turn a COCO file and its images into shards.
 
@@ -78,12 +82,13 @@ def import_coco(
         annotations: The JSON file.
         images: The folder that each `file_name` starts from.
         dest: A folder, hf://datasets/user/repo or s3://bucket/prefix.
-        exif: "upright" or "stored": which picture the labels of a photo with an EXIF orientation were made on. By
+        exif: "upright" or "stored": which image the labels of a photo with an EXIF orientation were made on. By
             default, the sizes in the file tell.
-        rescale: Scale the labels of an image that has another size than its record gives.
+        rescale: For images of another size than their record gives. True scales their labels. False says that only the
+            record is wrong. By default they are refused.
         skip_missing: Leave out the images that are not there, with a warning.
-        poses_per_shard: As for `pack`, like `layout`, `split`, `replace`, `update`, `renumber`, `workers`,
-            `executor`, `dry_run`, `progress`, `token` and `storage_options`.
+        **options: Those of `pack`: `poses_per_shard`, `layout`, `replace`, `update`, `renumber`, `private`,
+            `allow_gps`, `workers`, `executor`, `dry_run`, `progress`, `token` and `storage_options`.
 
     Returns:
         The report of the pack.
@@ -94,7 +99,6 @@ def import_coco(
         UsageError: Only `exif` can tell which way some labels go.
         ConflictError: The destination has other categories, or other poses with these ids.
     """
-    options = importing.pack_options(locals())
     listing = FileList(annotations, images, skip_missing)
     document = importing.read_json(annotations)
     if not isinstance(document, dict) or not document.get("images"):
@@ -104,20 +108,28 @@ def import_coco(
     listing.finish("if that is wrong, give another folder of images.")
 
     seen = [
-        LabelledPhoto(f"image {photo.record['id']}", photo.turn, photo.listed_size, bool(photo.annotations))
+        LabelledPhoto(
+            f"image {photo.record['id']}", photo.turn, photo.listed_size, bool(photo.annotations), photo.extent
+        )
         for photo in photos
     ]
+    info = document.get("info")
+    # Label Studio gives the size of the stored pixels, and labels on the upright photo.
+    exif = exif or ("upright" if isinstance(info, dict) and info.get("contributor") == "Label Studio" else None)
     for photo, is_upright in zip(photos, orientation.labelled_upright(annotations, seen, exif), strict=True):
         photo.labelled_upright = is_upright
     _fit_sizes(listing, photos, rescale)
 
+    earlier = EarlierImports(dest, options)
+    categories = _in_terms_of_set(annotations, document, categories, photos, earlier)
     records = [record for photo in photos for record in photo.annotations]
     skeletons = [category for category in categories.values() if category.get("keypoints")]
     arrays = _array_layout(records, skeletons)
     identities = importing.identities([photo.record["id"] for photo in photos], options)
-    poses = [
-        importing.pose(identity, _files(photo, arrays)) for identity, photo in zip(identities, photos, strict=True)
-    ]
+    new = list(zip(identities, photos, strict=True))
+    if not options.get("renumber"):
+        new = _without_known(new, list(earlier.views(split, ["coco"])), earlier.passes_over_equal_poses)
+    poses = [importing.pose(identity, _files(photo, arrays)) for identity, photo in new]
     geometry = Geometry(
         image="rgb",
         keypoints2d="npz.keypoints" if arrays.joints else None,
@@ -127,8 +139,69 @@ def import_coco(
         **_skeleton(annotations, skeletons, arrays),
     )
     header = {key: value for key, value in document.items() if key not in ("images", "annotations")}
-    metadata = functools.partial(with_header, annotations, header, replace)
-    return importing.write(dest, {split: poses}, geometry, options, metadata)
+    metadata = functools.partial(with_header, annotations, header, replace=options.get("replace", False))
+    report = importing.write(dest, {split: poses}, geometry, options, metadata)
+    report.unchanged += len(photos) - len(new)
+    return report
+
+
+def _in_terms_of_set(
+    source: PathLike, document: Record, categories: dict[Any, Record], photos: list[_Photo], earlier: EarlierImports
+) -> dict[Any, Record]:
+    """Give the file the set's ids of its categories and the set's order of their joints, both found by name."""
+    stored = {category["id"]: category for category in earlier.categories}
+    if not stored:
+        return categories
+    numbers = earlier.class_numbers(
+        {own: each.get("name", str(own)) for own, each in categories.items() if own is not None}
+    )
+    orders, listed = {}, {}
+    for own, category in categories.items():
+        known = stored.get(numbers[own])
+        joints = coco_records.joint_names(known) if known else category["keypoints"]
+        if sorted(joints) != sorted(category["keypoints"]):
+            raise ConflictError(
+                f"The category {category.get('name')} has other joints in {source} than in the set. Import it into "
+                "another folder, and mix the sets with ps.concat and skeleton()."
+            )
+        if joints != category["keypoints"]:
+            orders[own] = list(map(category["keypoints"].index, joints))
+        listed[numbers[own]] = known or category | {"id": numbers[own]}
+    for record in (record for photo in photos for record in photo.annotations):
+        own = record.get("category_id")
+        if own in orders and record.get("keypoints"):
+            flat = record["keypoints"]
+            record["keypoints"] = [value for joint in orders[own] for value in flat[3 * joint : 3 * joint + 3]]
+        if own in numbers:
+            record["category_id"] = numbers[own]
+    document["categories"] = list((stored | listed).values())
+    return {key: each | {"keypoints": coco_records.joint_names(each)} for key, each in (stored | listed).items()}
+
+
+def _without_known(
+    photos: list[tuple[int | str, _Photo]], stored: list[StoredView], passes_over_equal: bool
+) -> list[tuple[int | str, _Photo]]:
+    """Tools number a project anew in each export. So a photo is known by its file, and keeps the id that it has."""
+    stored = [view for view in stored if isinstance(view.row["coco"], dict) and "image" in view.row["coco"]]
+    by_file = {view.row["coco"]["image"].get("file_name"): view for view in stored}
+    taken = {view.identity for view in stored} | {view.row["pose_id"] for view in stored}
+    new = []
+    for identity, photo in photos:
+        name = photo.record.get("file_name")
+        view = by_file.get(name) if name else None
+        if view is None:
+            new.append((str(name) if name and identity in taken else identity, photo))
+        elif not (
+            passes_over_equal
+            and _labels(view.row["coco"]["annotations"]) == _labels(photo.annotations)
+            and view.has_image(photo.path)
+        ):
+            new.append((view.identity, photo))
+    return new
+
+
+def _labels(records: list[Record]) -> list[Record]:
+    return [{key: value for key, value in record.items() if key not in ("id", "image_id")} for record in records]
 
 
 def _listed(listing: FileList, document: Record, key: str) -> list[tuple[str, Record]]:
@@ -204,7 +277,7 @@ def _annotation(record: Record, categories: dict[Any, Record], category_ids: Ids
     return record
 
 
-def _fit_sizes(listing: FileList, photos: Sequence[_Photo], rescale: bool) -> None:
+def _fit_sizes(listing: FileList, photos: Sequence[_Photo], rescale: bool | None) -> None:
     """A size that differs may be that of an image that was resized since, or may simply be wrong."""
     differing = []
     for photo in photos:
@@ -215,11 +288,11 @@ def _fit_sizes(listing: FileList, photos: Sequence[_Photo], rescale: bool) -> No
             _rescale(listing, photo, photo.turn.upright_size if photo.labelled_upright else photo.turn.size)
     if rescale:
         listing.refuse_problems()
-    elif differing:
-        warn(
+    elif differing and rescale is None:
+        raise UsageError(
             f"{len(differing):,} images do not have the width and height that {listing.source} gives: "
-            f"{abbreviate(differing)}. If they were resized after labelling, their labels do not fit them: import "
-            "with rescale=True (--rescale) then."
+            f"{abbreviate(differing)}. If they were resized after labelling, pass rescale=True (--rescale). If their "
+            "labels fit them as they are, pass rescale=False (--no-rescale)."
         )
 
 
@@ -323,16 +396,16 @@ def _skeleton(source: PathLike, categories: list[Record], layout: _ArrayLayout) 
     return skeleton
 
 
-def with_header(source: PathLike, header: Record, replace: bool, stored: Any) -> Any:
-    """A split's metadata with a COCO header. It has one `info` and one list of categories, also after a second file."""
+def with_header(source: PathLike, header: Record, stored: Any, replace: bool = False) -> Any:
+    """Return a split's metadata with a COCO header. It keeps its first `info`, and gains the new categories."""
     if stored is not None and not isinstance(stored, dict):
         raise ConflictError(f"The split has metadata that {source} would overwrite. Import into another folder.")
     known = (stored or {}).get("coco") or {}
-    if replace:
-        return (stored or {}) | {"coco": known | header}
-    differing = [key for key in header if known.get(key, header[key]) != header[key]]
-    if "categories" in differing:
-        raise ConflictError(f"{source} has other categories than the split. Import it into another folder.")
-    if differing:
-        warn(f"The split keeps its own {abbreviate(differing)}, and not that of {source}.")
-    return (stored or {}) | {"coco": header | known}
+    if not replace and known.get("licenses") and header.get("licenses") not in (None, [], known["licenses"]):
+        raise ConflictError(f"{source} has other licenses than the split. Import it into another folder.")
+    merged = known | header if replace else header | known
+    if known.get("categories") and header.get("categories"):
+        merged["categories"] = list(
+            {each["id"]: each for each in [*known["categories"], *header["categories"]]}.values()
+        )
+    return (stored or {}) | {"coco": merged}

@@ -1,12 +1,13 @@
 """`import-labels`: the keypoints of DeepLabCut, SLEAP, Label Studio and YOLO into shards."""
 
+import dataclasses
 import functools
 import glob
 import os
-from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Unpack
 
 from ..codecs import npz
 from ..errors import MissingError, UsageError, abbreviate, counted, warn
@@ -14,18 +15,21 @@ from ..format.layouts import Place
 from ..geometry import joint_names
 from ..geometry.declaration import Geometry
 from ..storage.local import PathLike
-from ..write.encoding import encode
-from ..write.pack import Layout
-from ..write.poses import Content, Pose
+from ..write.options import PackOptions, takes_pack_options
+from ..write.photos import Exif
+from ..write.pose_files import encode
+from ..write.poses import Content
 from ..write.reports import PackReport
 from . import coco_records, importing, orientation
+from .earlier_imports import EarlierImports
 from .file_list import FileList
 from .import_coco import with_header
 from .importing import VIEW
-from .labels import deeplabcut, label_studio, model, sleap, videos, yolo
-from .labels.model import Animal, Frame, LabelledSet
-from .orientation import Exif, LabelledPhoto, Turn
+from .labels import deeplabcut, known_frames, label_studio, model, sleap, videos, yolo
+from .labels.model import Frame, LabelledSet
+from .orientation import LabelledPhoto, Turn
 
+_NO_CLASS = "object"
 _KINDS = "a DeepLabCut CSV or project, a SLEAP .slp file, a Label Studio JSON export, or a YOLO pose folder"
 
 
@@ -34,12 +38,13 @@ class _ArrayLayout(NamedTuple):
 
     joints: list[str]
     name_length: int  # That of the longest individual, so that all frames have one dtype. 0 if there are none.
-    other_class: int | None  # The number for an animal with no class. None if none has a class.
+    class_numbers: dict[int | None, int]  # From the tool's to the set's. Empty if no animal has a class.
     has_predictions: bool
     pixel_center: float
     in_fractions: bool
 
 
+@takes_pack_options
 def import_labels(
     src: PathLike,
     dest: PathLike,
@@ -48,35 +53,26 @@ def import_labels(
     predictions: bool = False,
     exif: Exif = None,
     skip_missing: bool = False,
-    poses_per_shard: int | None = None,
-    layout: Layout | None = None,
     split: str | None = None,
-    replace: bool = False,
-    update: bool = False,
-    renumber: bool = False,
-    workers: int | None = None,
-    executor: Executor | None = None,
-    dry_run: bool = False,
-    progress: bool | None = None,
-    token: str | bool | None = None,
-    storage_options: dict[str, Any] | None = None,
+    **options: Unpack[PackOptions],
 ) -> PackReport:
     """Turn the labels of DeepLabCut, SLEAP, Label Studio or YOLO into shards. It needs the extra `labels`.
 
     Each labelled frame becomes a pose, named like walk/7 where the tool knows its video. It has `rgb`, `npz` with the
-    `keypoints` and `bbox` of its animals, and `meta`. The skeleton is declared as the set's geometry.
+    `keypoints` and `bbox` of its animals, and `meta`. The skeleton is declared as the set's geometry. Joints and
+    classes are matched by name with those that the set has.
 
     Args:
         src: A DeepLabCut CSV or project, a .slp file, a Label Studio JSON export, or a YOLO pose folder or its YAML.
         dest: A folder, hf://datasets/user/repo or s3://bucket/prefix.
         root: The folder in which the images and videos are. By default the project's, or that of `src`.
         predictions: Also import the instances that a model predicted. `npz.predicted` marks them.
-        exif: "upright" or "stored": which picture the labels of a photo with an EXIF orientation were made on. By
+        exif: "upright" or "stored": which image the labels of a photo with an EXIF orientation were made on. By
             default, the tool or a recorded size tells.
         skip_missing: Leave out the frames whose images or videos are not there, with a warning.
         split: The split to write. Of a YOLO folder, which has its own, import only this one.
-        poses_per_shard: As for `pack`, like `layout`, `replace`, `update`, `renumber`, `workers`,
-            `executor`, `dry_run`, `progress`, `token` and `storage_options`.
+        **options: Those of `pack`: `poses_per_shard`, `layout`, `replace`, `update`, `renumber`, `private`,
+            `allow_gps`, `workers`, `executor`, `dry_run`, `progress`, `token` and `storage_options`.
 
     Returns:
         The report of the pack.
@@ -86,9 +82,8 @@ def import_labels(
         DecodeError: `src` is not what its extension says.
         NamingError: Records are malformed or unclear, or paths lead out of `root`.
         UsageError: `src` is of no known kind, or needs `predictions` or `exif`.
-        ConflictError: The destination has another skeleton, or other poses of these names.
+        ConflictError: The destination has other poses of these names, or another recording of this name.
     """
-    options = importing.pack_options(locals())
     model.sleap_io()
     labelled, listing = _read(src, root, skip_missing)
     frames = _of_split(src, labelled.frames, split)
@@ -99,17 +94,30 @@ def import_labels(
         raise MissingError(f"{src} has no labelled keypoints.")
 
     turns = _turns(src, labelled, frames, exif, listing)
-    arrays = _array_layout(labelled, frames)
-    poses: dict[str, list[Pose]] = {}
-    for frame, turn in zip(frames, turns, strict=True):
-        pose = importing.pose(frame.name, _files(frame, turn, arrays, listing.root))
-        poses.setdefault(frame.split or split or "train", []).append(pose)
-    geometry = _geometry(labelled, arrays)
-    metadata = functools.partial(_metadata, src, _categories(labelled, frames, arrays, geometry), replace)
+    if labelled.ignores_joints_off_image:
+        frames, turns = _on_their_images(frames, turns)
+    earlier = EarlierImports(dest, options)
+    arrays = _array_layout(labelled, frames, earlier)
+    geometry = _geometry(labelled, frames, arrays, earlier.geometry)
+    files = [_files(frame, turn, arrays, listing.root) for frame, turn in zip(frames, turns, strict=True)]
     try:
-        return importing.write(dest, poses, geometry, options, metadata)
+        new = known_frames.without_known(frames, files, split or "train", earlier, listing.root)
+        videos.close_videos()
+        by_pose: dict[str, dict[str, dict[Place, Content]]] = {frame.split or split or "train": {} for frame in frames}
+        for frame, own in new:
+            by_pose[frame.split or split or "train"].setdefault(frame.name, {}).update(own)
+        poses = {name: [importing.pose(*item) for item in of_split.items()] for name, of_split in by_pose.items()}
+        if earlier.geometry and _adds_to(earlier.geometry, geometry):
+            if options.get("dry_run"):
+                geometry = earlier.geometry
+            else:
+                earlier.widen(geometry)
+        metadata = functools.partial(_metadata, src, _categories(labelled, arrays, geometry))
+        report = importing.write(dest, poses, geometry, options, metadata)
     finally:
         videos.close_videos()
+    report.unchanged += len(frames) - len(new)
+    return report
 
 
 def _read(src: PathLike, root: PathLike | None, skip_missing: bool) -> tuple[LabelledSet, FileList]:
@@ -160,7 +168,7 @@ def _chosen_labels(src: PathLike, frames: list[Frame], predictions: bool) -> lis
     kept = []
     for frame in frames:
         by_people = [animal for animal in frame.animals if not animal.is_predicted]
-        if by_people or not frame.animals:
+        if by_people or frame.is_negative:
             frame.animals = by_people
             kept.append(frame)
     if not any(frame.animals for frame in kept):
@@ -170,20 +178,19 @@ def _chosen_labels(src: PathLike, frames: list[Frame], predictions: bool) -> lis
 
 
 def _check_names(frames: list[Frame], listing: FileList) -> None:
-    firsts: dict[tuple[str | None, str], Frame] = {}
+    firsts: dict[tuple[str | None, str, str | None], Frame] = {}
     for frame in frames:
-        first = firsts.setdefault((frame.split, frame.name), frame)
+        first = firsts.setdefault((frame.split, frame.name, frame.view), frame)
         if first is not frame:
             listing.problem(frame.where, f"the frame {frame.name} is there twice: also in {first.where}")
 
 
 def _turns(src: PathLike, labelled: LabelledSet, frames: list[Frame], exif: Exif, listing: FileList) -> list[Turn]:
-    """For each frame, the turn from its stored pixels to the picture that was labelled."""
+    """For each frame, the turn from its stored pixels to the image that was labelled."""
     photos = []
     for frame in frames:
-        if frame.read_png:
-            width, height = map(int, frame.listed_size or (0, 0))
-            turn: Turn | None = Turn(1, width, height)
+        if frame.video:
+            turn: Turn | None = Turn(1, *frame.video.size)
         else:
             turn = Turn.of_file(frame.file)
         if turn is None:
@@ -199,34 +206,67 @@ def _turns(src: PathLike, labelled: LabelledSet, frames: list[Frame], exif: Exif
     ]
 
 
-def _array_layout(labelled: LabelledSet, frames: list[Frame]) -> _ArrayLayout:
+def _on_their_images(frames: list[Frame], turns: list[Turn]) -> tuple[list[Frame], list[Turn]]:
+    """Leave out the joints that are off their image, and the animals and frames that then have none."""
+    for frame, turn in zip(frames, turns, strict=True):
+        width, height = turn.upright_size
+        animals = []
+        for animal in frame.animals:
+            points = {name: point for name, point in animal.points.items() if point[0] < width and point[1] < height}
+            if points:
+                animals.append(animal._replace(points=points))
+        frame.animals = animals
+    kept = [position for position, frame in enumerate(frames) if frame.animals]
+    return [frames[position] for position in kept], [turns[position] for position in kept]
+
+
+def _array_layout(labelled: LabelledSet, frames: list[Frame], earlier: EarlierImports) -> _ArrayLayout:
     animals = [animal for frame in frames for animal in frame.animals]
+    joints, has = list(labelled.skeleton.node_names), earlier.geometry.per_instance if earlier.geometry else ()
+    # A skeleton with no joint in common is another animal's, which the geometries' conflict then says.
+    if earlier.geometry and earlier.geometry.keypoints2d == "npz.keypoints":
+        joints = list(dict.fromkeys([*earlier.geometry.joints, *joints])) if _may_join(labelled, earlier) else joints
+    classes: dict[Any, str] = dict(labelled.classes)
+    if (classes or "npz.category_id" in has) and any(animal.class_number is None for animal in animals):
+        classes[max(classes, default=-1) + 1] = _NO_CLASS
+    numbers = earlier.class_numbers(classes)
     return _ArrayLayout(
-        joints=list(labelled.skeleton.node_names),
-        name_length=max((len(animal.individual) for animal in animals), default=0),
-        other_class=max(labelled.classes) + 1 if labelled.classes else None,
-        has_predictions=any(animal.is_predicted for animal in animals),
+        joints=joints,
+        name_length=max([int("npz.individual" in has), *(len(animal.individual) for animal in animals)]),
+        class_numbers={own if own in labelled.classes else None: number for own, number in numbers.items()},
+        has_predictions="npz.predicted" in has or any(animal.is_predicted for animal in animals),
         pixel_center=labelled.pixel_center,
         in_fractions=labelled.in_fractions,
     )
 
 
+def _may_join(labelled: LabelledSet, earlier: EarlierImports) -> bool:
+    """A tool that lists no skeleton shows only the joints that were used, so two parts may have none in common."""
+    assert earlier.geometry is not None
+    is_of_an_import = all("meta" in table.columns for table in earlier.tables.values())
+    has_common = not set(labelled.skeleton.node_names).isdisjoint(earlier.geometry.joints)
+    is_subset = set(labelled.skeleton.node_names) <= set(earlier.geometry.joints)
+    return is_subset or (
+        is_of_an_import and bool(earlier.geometry.joints) and (has_common or not labelled.lists_joints)
+    )
+
+
 def _files(frame: Frame, turn: Turn, layout: _ArrayLayout, root: str) -> dict[Place, Content]:
-    is_inside = frame.file.startswith(os.path.join(root, ""))
-    file_name = os.path.relpath(frame.file, root).replace(os.sep, "/") if is_inside else os.path.basename(frame.file)
-    meta: dict[str, Any] = {"file_name": file_name}
+    meta: dict[str, Any] = {"file_name": known_frames.file_name(frame, root)}
     if frame.number is not None:
         meta["frame"] = frame.number
-    picture = Place("rgb", VIEW, "png") if frame.read_png else importing.place_of("rgb", VIEW, frame.file)
+    view = frame.view or VIEW
+    image = Place("rgb", view, "png") if frame.video else importing.place_of("rgb", view, frame.file)
     return {
-        picture: frame.read_png or frame.file,
-        Place("npz", VIEW, "npz"): functools.partial(_arrays, frame.animals, turn, layout),
-        Place("meta", VIEW, "json"): functools.partial(encode, "meta.json", meta),
+        image: functools.partial(frame.video.png, int(frame.number or 0)) if frame.video else frame.file,
+        Place("npz", view, "npz"): functools.partial(_arrays, frame, turn, layout),
+        Place("meta", view, "json"): functools.partial(encode, "meta.json", meta),
     }
 
 
-def _arrays(animals: list[Animal], turn: Turn, layout: _ArrayLayout) -> bytes:
+def _arrays(frame: Frame, turn: Turn, layout: _ArrayLayout) -> bytes:
     """In the stored pixels. A joint that is not labelled is 0, 0, 0, as in COCO."""
+    animals = frame.animals
     width, height = turn.upright_size if layout.in_fractions else (1, 1)
     keypoints = np.zeros((len(animals), len(layout.joints), 3))
     boxes = np.zeros((len(animals), 4))
@@ -240,30 +280,66 @@ def _arrays(animals: list[Animal], turn: Turn, layout: _ArrayLayout) -> bytes:
     arrays: dict[str, np.ndarray] = {"keypoints": keypoints, "bbox": boxes}
     if layout.name_length:
         arrays["individual"] = np.array([animal.individual for animal in animals], f"<U{layout.name_length}")
-    if layout.other_class is not None:
-        classes = [layout.other_class if animal.class_number is None else animal.class_number for animal in animals]
-        arrays["category_id"] = np.array(classes, np.int64)
+    if layout.class_numbers:
+        arrays["category_id"] = np.array([layout.class_numbers[animal.class_number] for animal in animals], np.int64)
     if layout.has_predictions:
         arrays["predicted"] = np.array([animal.is_predicted for animal in animals], bool)
-    return npz.dumps(arrays)
+    return npz.dumps(arrays | {name: np.asarray(value, float) for name, value in frame.camera.items()})
 
 
-def _geometry(labelled: LabelledSet, layout: _ArrayLayout) -> Geometry:
+def _geometry(labelled: LabelledSet, frames: list[Frame], layout: _ArrayLayout, stored: Geometry | None) -> Geometry:
+    """Return the geometry of the import. Where it fits that of the set, it is the set's with what the import adds."""
     present = {
         "npz.individual": layout.name_length > 0,
-        "npz.category_id": layout.other_class is not None,
+        "npz.category_id": bool(layout.class_numbers),
         "npz.predicted": layout.has_predictions,
     }
-    return Geometry(
+    names = list(labelled.skeleton.node_names)
+    pairs = labelled.flip_pairs or _flip_pairs(labelled.skeleton)
+    camera: Any = {role: f"npz.{role}" for frame in frames for role in frame.camera}
+    own = Geometry(
         image="rgb",
         keypoints2d="npz.keypoints",
         bbox="npz.bbox",
         per_instance=[field for field, is_present in present.items() if is_present],
         pixel_center=layout.pixel_center,
         joints=layout.joints,
-        bones=list(labelled.skeleton.edge_inds),
-        flip_pairs=labelled.flip_pairs or _flip_pairs(labelled.skeleton),
+        bones=[(names[one], names[other]) for one, other in labelled.skeleton.edge_inds],
+        flip_pairs=pairs and [(names[one], names[other]) for one, other in pairs],
+        **camera,
     )
+    if stored is None or stored.joints != own.joints[: len(stored.joints)]:
+        return own
+    if set(own.differences(stored)) - {"joints", "bones", "flip_pairs", "per_instance"}:
+        return own
+    known_bones = set(map(frozenset, stored.bones))
+    flip_pairs = own.flip_pairs if stored.flip_pairs is None else stored.flip_pairs
+    if len(own.joints) > len(stored.joints):
+        flip_pairs = _widened_pairs(stored, own)
+    return dataclasses.replace(
+        stored,
+        joints=own.joints,
+        bones=[*stored.bones, *(bone for bone in own.bones if frozenset(bone) not in known_bones)],
+        flip_pairs=flip_pairs,
+        per_instance=list(dict.fromkeys([*stored.per_instance, *own.per_instance])),
+        **camera,
+    )
+
+
+def _widened_pairs(stored: Geometry, own: Geometry) -> list[Any] | None:
+    """Return the set's pairs and those of the new joints, or None if that leaves a joint with a side alone."""
+    pairs = list(stored.flip_pairs or ())
+    for pair in (*(own.flip_pairs or ()), *joint_names.pairs_by_name(own.joints)):
+        if set(pair).isdisjoint(joint for known in pairs for joint in known):
+            pairs.append(pair)
+    is_known = pairs or stored.flip_pairs is not None
+    return pairs if is_known and not joint_names.unpaired(own.joints, pairs) else None
+
+
+def _adds_to(stored: Geometry, geometry: Geometry) -> bool:
+    may_grow = {"joints", "bones", "flip_pairs", "per_instance"}
+    differing = set(geometry.differences(stored))
+    return bool(differing) and differing <= may_grow and geometry.joints[: len(stored.joints)] == stored.joints
 
 
 def _flip_pairs(skeleton: Any) -> list[tuple[int, int]] | None:
@@ -277,18 +353,19 @@ def _flip_pairs(skeleton: Any) -> list[tuple[int, int]] | None:
     return None if len(set(paired)) < len(paired) or joint_names.unpaired(names, pairs) else pairs
 
 
-def _categories(labelled: LabelledSet, frames: list[Frame], layout: _ArrayLayout, geometry: Geometry) -> list[Any]:
+def _categories(labelled: LabelledSet, layout: _ArrayLayout, geometry: Geometry) -> list[Any]:
     """The classes as COCO's categories, which both exports know."""
-    classes = dict(sorted(labelled.classes.items()))
-    numbers = {animal.class_number for frame in frames for animal in frame.animals}
-    if layout.other_class is not None and None in numbers:
-        classes[layout.other_class] = "object"
     skeleton = [[int(one) + 1, int(other) + 1] for one, other in geometry.bones]
-    return [
-        {"id": number, "name": name, "keypoints": layout.joints, "skeleton": skeleton}
-        for number, name in classes.items()
-    ]
+    categories = []
+    for own, number in sorted(layout.class_numbers.items(), key=lambda item: item[1]):
+        name, joints = _NO_CLASS, layout.joints
+        if own is not None:
+            name = labelled.classes[own]
+            if len(set(map(tuple, labelled.joints_of_class.values()))) > 1:
+                joints = labelled.joints_of_class.get(own, joints)
+        categories.append({"id": number, "name": name, "keypoints": joints, "skeleton": skeleton})
+    return categories
 
 
-def _metadata(src: PathLike, categories: list[Any], replace: bool, stored: Any) -> Any:
-    return with_header(src, {"categories": categories}, replace, stored) if categories else None
+def _metadata(src: PathLike, categories: list[Any], stored: Any) -> Any:
+    return with_header(src, {"categories": categories}, stored) if categories else None

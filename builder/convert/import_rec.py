@@ -17,7 +17,7 @@ from ..errors import DamagedError, MissingError, UsageError, abbreviate, warn
 from ..format import recordio
 from ..format.recordio import Record
 from ..storage.local import PathLike
-from ..write.pack import Layout
+from ..write.options import Layout
 from ..write.poses import ListedFiles, Pose
 from ..write.reports import PackReport
 from ..write.transaction import Transaction
@@ -35,6 +35,8 @@ def import_rec(
     replace: bool = False,
     workers: int | None = None,
     *,
+    private: bool | None = None,
+    allow_gps: bool = False,
     progress: bool | None = None,
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -62,9 +64,12 @@ def import_rec(
     change = Transaction(
         dest,
         split,
-        poses_per_shard,
-        layout,
-        replace,
+        "stored",
+        poses_per_shard=poses_per_shard,
+        layout=layout,
+        replace=replace,
+        private=private,
+        allow_gps=allow_gps,
         workers=workers,
         progress=progress,
         token=token,

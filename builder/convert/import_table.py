@@ -3,38 +3,49 @@
 import collections
 import contextlib
 import functools
+import itertools
 import json
+import math
 import os
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from typing_extensions import Unpack
 
+from ..codecs import npz
 from ..codecs.registry import codec_for
 from ..errors import MissingError, UsageError, abbreviate, counted, warn
 from ..format.layouts import RESERVED, Place
 from ..geometry.declaration import Geometry
+from ..geometry.roles import ROLES
+from ..read.instances import STACKED
+from ..read.rows.row_table import RowTable
 from ..storage.local import PathLike
-from ..write.encoding import encode
-from ..write.pack import Layout
+from ..write import merging
+from ..write.options import PackOptions, takes_pack_options
+from ..write.photos import Exif
+from ..write.pose_files import encode
 from ..write.poses import Content
 from ..write.reports import PackReport
 from . import importing, tables
+from .earlier_imports import EarlierImports
 from .file_list import FileList
 from .importing import VIEW
-from .tables import Table, folded
+from .tables import InputTable, folded
 
 Names = str | Sequence[str] | None
 _Poses = dict[int | str, dict[Place, Content]]
 
 _PHOTOS = ("file_name", "filename", "imgname", "image_path", "file_names")  # The first that a table has is `rgb`.
 _OTHER_FILES = re.compile(r"(.+)_file_names?")
+_MOST_BYTES_IN_EACH_POSE = 2048
 _OWN_COLUMNS = (*RESERVED, "meta", "name", "constants")
 
 
+@takes_pack_options
 def import_table(
     table: PathLike,
     dest: PathLike,
@@ -46,21 +57,14 @@ def import_table(
     frame: str | None = None,
     *,
     decimal: str | None = None,
+    exif: Exif = None,
     skip_missing: bool = False,
-    poses_per_shard: int | None = None,
-    layout: Layout | None = None,
     split: str = "train",
-    replace: bool = False,
-    update: bool = False,
-    renumber: bool = False,
-    workers: int | None = None,
-    executor: Executor | None = None,
-    dry_run: bool = False,
-    progress: bool | None = None,
-    token: str | bool | None = None,
-    storage_options: dict[str, Any] | None = None,
+    **options: Unpack[PackOptions],
 ) -> PackReport:
     """Turn the files that a table lists into shards. Each row becomes a view, with its cells as `meta`.
+
+    Rows that name one photo are its people: it is stored once, and their cells are stacked.
 
     Args:
         table: A CSV, TSV, JSON Lines, Parquet or npz file.
@@ -68,14 +72,15 @@ def import_table(
         root: The folder that the paths start from. By default the table's.
         files: Maps columns of the shards to columns of the table. By default `file_name` is `rgb`, and `X_file_name`
             is `X`. A list of files, as in `X_file_names`, gives `X_0`, `X_1` and so on.
-        pose: Rows with one value in these columns are one pose. By default, each row is a pose.
+        pose: Rows with one value in these columns are one pose. By default, each photo is a pose.
         view: The columns that name the views of a pose.
         sequence: With `frame`, in the place of `pose`: the columns that name poses like walk/7.
         frame: The column with the number of the frame.
         decimal: The decimal mark of a CSV, "." or ",".
+        exif: For photos with an EXIF orientation, as for `pack`.
         skip_missing: Leave out the files that are not there, and the rows that then have none, with a warning.
-        poses_per_shard: As for `pack`, like `layout`, `split`, `replace`, `update`, `renumber`, `workers`,
-            `executor`, `dry_run`, `progress`, `token` and `storage_options`.
+        **options: Those of `pack`: `poses_per_shard`, `layout`, `replace`, `update`, `renumber`, `private`,
+            `allow_gps`, `workers`, `executor`, `dry_run`, `progress`, `token` and `storage_options`.
 
     Returns:
         The report of the pack.
@@ -86,7 +91,6 @@ def import_table(
         DecodeError: The table is malformed.
         UsageError: A column is not there, or numbers depend on `decimal`.
     """
-    options = importing.pack_options(locals())
     if bool(sequence) != bool(frame) or (pose and sequence):
         raise UsageError("Group the rows either by pose, or by both sequence and frame.")
     if os.path.isdir(table):
@@ -98,21 +102,104 @@ def import_table(
         root = os.path.dirname(os.path.abspath(os.path.expanduser(table)))
     listing = FileList(table, root, skip_missing)
     columns = _file_columns(table, rows, files)
-    keys = _frame_names(listing, rows, sequence, frame) if frame else _keys(listing, rows, pose)
+    earlier = EarlierImports(dest, options)
+    identities: Sequence[int | str]
+    if frame:
+        identities = _frame_names(listing, rows, sequence, frame)
+    elif pose or options.get("renumber"):
+        identities = importing.identities(_keys(listing, rows, pose), options)
+    else:
+        identities = _names_by_files(rows, columns, earlier, split)
     views = list(map(str, _keys(listing, rows, view))) if view else None
-    poses = _poses(listing, rows, columns, importing.identities(keys, options), views)
+    poses = _poses(listing, rows, columns, identities, views, _stored_order(earlier, split))
     listing.finish("if that is wrong, give another root (--root).")
-
     _warn_of_nested_files(table, rows)
-    if rows.constants:
-        warn(
-            f"{abbreviate(list(rows.constants))} of {table} has no item for each row, and goes whole into `constants`."
-        )
-        constants = encode("constants.npz", rows.constants)
+    in_rows, in_metadata = _constants(rows.constants, earlier.tables.get(split))
+    if in_rows:
+        constants = encode("constants.npz", in_rows)
         for places in poses.values():
             places[Place("constants", None, "npz")] = constants
-    geometry = Geometry() if importing.stored_geometry(dest, options) else _geometry(poses)
-    return importing.write(dest, {split: [importing.pose(*item) for item in poses.items()]}, geometry, options)
+
+    def metadata(stored: Any) -> Any:
+        return merging.merged_metadata(stored, {"constants": in_metadata}, str(dest)) if in_metadata else None
+
+    geometry = Geometry() if earlier.geometry else _geometry(poses)
+    named = [importing.pose(*item) for item in poses.items()]
+    return importing.write(dest, {split: named}, geometry, options, metadata, exif)
+
+
+def _stored_order(earlier: EarlierImports, split: str) -> list[str]:
+    """Moving a column changes no row, so the cells get the order that the set has for them."""
+    first = next(earlier.views(split, ["meta"]), None)
+    return list(first.row["meta"]) if first and isinstance(first.row["meta"], dict) else []
+
+
+def _names_by_files(
+    table: InputTable, columns: Mapping[str, str], earlier: EarlierImports, split: str
+) -> list[int | str]:
+    """Name each row after its first file, which depends on no other row. Rows with one name are one photo's people."""
+    listed = [tuple(str(name).strip() for _, name in _listed_files(row, columns)) for row in table.rows]
+    stored = earlier.tables.get(split)
+    if stored is not None and "name" not in stored.columns:
+        return _numbers_in_set(listed, columns, earlier, split)
+    others = collections.defaultdict(set)
+    for files in filter(None, listed):
+        others[files[0]].add(files)
+    names: list[int | str] = []
+    for number, files in enumerate(listed):
+        name = " ".join(files if files and len(others[files[0]]) > 1 else files[:1]).replace("\\", "/")
+        # A name that ends in a number would pass for a frame of a sequence.
+        names.append(f"{name}." if name[-1:].isdecimal() else name or f"row {number}")
+    return names
+
+
+def _numbers_in_set(
+    listed: list[tuple[str, ...]], columns: Mapping[str, str], earlier: EarlierImports, split: str
+) -> list[int | str]:
+    """A set whose poses have no names has one for each row. A row keeps its pose's number, and new rows count on."""
+    known = collections.defaultdict(list)
+    for view in earlier.views(split, ["meta"]):
+        stored = _listed_files(view.row["meta"], columns) if isinstance(view.row["meta"], dict) else ()
+        known[tuple(str(name).strip() for _, name in stored)].append(view.row["pose_id"])
+    taken = set(earlier.tables[split].from_index("pose_id").tolist())  # type: ignore[union-attr]
+    later = itertools.count(max(len(listed), max(taken, default=-1) + 1))
+    numbers: list[int | str] = []
+    for position, files in enumerate(listed):
+        if known[files]:
+            numbers.append(known[files].pop(0))
+        else:
+            numbers.append(next(later) if position in taken else position)
+    return numbers
+
+
+def _constants(constants: Mapping[str, np.ndarray], stored: RowTable | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split what all rows share into what is small enough for each pose, and JSON values for the set's metadata."""
+    stored_column = stored.columns.get("constants") if stored else None
+    in_poses = {field["path"][0] for field in stored_column.fields if field["path"]} if stored_column else set()
+    groups: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
+    for name, array in constants.items():
+        if name != "__data_len__" or name in in_poses:
+            groups[name.partition(".")[0]][name] = array
+    small: dict[str, Any] = {}
+    large: dict[str, Any] = {}
+    for group in groups.values():
+        if len(npz.dumps(group)) <= _MOST_BYTES_IN_EACH_POSE or not in_poses.isdisjoint(group):
+            small |= group
+        else:
+            large |= {name: _as_json(array.tolist()) for name, array in group.items()}
+    return {name: small[name] for name in constants if name in small}, large
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return os.fsdecode(value) if isinstance(value, bytes) else value
 
 
 def _names_files(files: Mapping[str, str] | None, column: str) -> bool:
@@ -127,14 +214,14 @@ def _plain(cell: Any) -> Any:
     return os.fsdecode(cell) if isinstance(cell, bytes) else cell
 
 
-def _column(source: PathLike, table: Table, wanted: str) -> str:
+def _column(source: PathLike, table: InputTable, wanted: str) -> str:
     fitting = [wanted] if wanted in table.names else [name for name in table.names if folded(name) == folded(wanted)]
     if len(fitting) != 1:
         raise UsageError(f"{source} has no single column {wanted!r}. It has {abbreviate(table.names, 30)}.")
     return fitting[0]
 
 
-def _file_columns(source: PathLike, table: Table, files: Mapping[str, str] | None) -> dict[str, str]:
+def _file_columns(source: PathLike, table: InputTable, files: Mapping[str, str] | None) -> dict[str, str]:
     """From each column of the shards to the column of the table that names its files."""
     if not files:
         names = list(map(folded, table.names))
@@ -153,7 +240,7 @@ def _file_columns(source: PathLike, table: Table, files: Mapping[str, str] | Non
     return {column: _column(source, table, name) for column, name in files.items()}
 
 
-def _keys(listing: FileList, table: Table, wanted: Names) -> list[Any]:
+def _keys(listing: FileList, table: InputTable, wanted: Names) -> list[Any]:
     """Each row's cell in a column, or its cells in several with slashes between. With no column, its number."""
     if not wanted:
         return list(range(len(table.rows)))
@@ -193,7 +280,7 @@ def _key_cell(cell: Any) -> Any:
     return cell.strip() if isinstance(cell, str) else cell
 
 
-def _frame_names(listing: FileList, table: Table, sequence: Names, frame: str) -> list[str]:
+def _frame_names(listing: FileList, table: InputTable, sequence: Names, frame: str) -> list[str]:
     names = []
     pairs = zip(_keys(listing, table, sequence), _keys(listing, table, frame), strict=True)
     for row, (sequence_name, number) in enumerate(pairs):
@@ -204,19 +291,26 @@ def _frame_names(listing: FileList, table: Table, sequence: Names, frame: str) -
 
 
 def _poses(
-    listing: FileList, table: Table, columns: Mapping[str, str], keys: Sequence[int | str], views: Sequence[str] | None
+    listing: FileList,
+    table: InputTable,
+    columns: Mapping[str, str],
+    keys: Sequence[int | str],
+    views: Sequence[str] | None,
+    order: list[str],
 ) -> _Poses:
+    rows_of_view: dict[tuple[int | str, str], list[int]] = {}
+    for number, key in enumerate(keys):
+        rows_of_view.setdefault((key, views[number] if views else VIEW), []).append(number)
+    has_people = len(rows_of_view) < len(table.rows)
     poses: _Poses = {}
-    first_rows: dict[tuple[int | str, str], int] = {}
-    for number, (key, row) in enumerate(zip(keys, table.rows, strict=True)):
-        view, where = views[number] if views else VIEW, table.where(number)
-        first = first_rows.setdefault((key, view), number)
-        if first != number:
-            what = f"the view {view} of {key}" if views else f"the pose {key}, and no column is given as its view,"
-            listing.problem(where, f"{what} is there twice: also in {table.where(first)}")
+    for (key, view), numbers in rows_of_view.items():
+        where, listed = table.where(numbers[0]), _listed_files(table.rows[numbers[0]], columns)
+        for other in numbers[1:]:
+            if _listed_files(table.rows[other], columns) != listed:
+                what = f"the view {view} of {key}" if views else f"the pose {key}, and no column is given as its view,"
+                listing.problem(table.where(other), f"{what} is there twice: also in {where}")
         if not importing.is_name(view):
             listing.problem(where, f"{view!r} cannot name a view")
-        listed = _listed_files(row, columns)
         if not listed:
             listing.problem(where, "it names no file")
         if len(dict(listed)) < len(listed):
@@ -226,9 +320,29 @@ def _poses(
             importing.place_of(column, view, path): path for column, path in paths.items() if path
         }
         if places:
-            places[Place("meta", view, table.extension)] = functools.partial(encode, f"meta.{table.extension}", row)
+            rows = [table.rows[number] for number in numbers]
+            meta = _stacked(rows, columns.values()) if has_people else rows[0]
+            if order:
+                meta = {name: meta[name] for name in order if name in meta} | dict(meta)
+            places[Place("meta", view, table.extension)] = functools.partial(encode, f"meta.{table.extension}", meta)
             poses.setdefault(key, {}).update(places)
     return poses
+
+
+def _stacked(people: Sequence[Mapping[str, Any]], file_columns: Collection[str]) -> dict[str, Any]:
+    """Return the cells of one photo's rows, with an item for each. Its file names and its camera are there once."""
+    meta: dict[str, Any] = {}
+    stacked = []
+    for name in dict.fromkeys(name for row in people for name in row):
+        cells: list[Any] = [row.get(name) for row in people]
+        is_camera = any(ROLES[role].is_suggested_by(name.lower()) for role in ("K", "focal", "distortion"))
+        if name in file_columns or (is_camera and all(np.array_equal(cell, cells[0]) for cell in cells)):
+            meta[name] = cells[0]
+        else:
+            meta[name] = np.stack(cells) if isinstance(cells[0], np.ndarray) else cells
+            stacked.append(name)
+    is_npz = any(isinstance(cell, np.ndarray) for cell in meta.values())
+    return meta | {STACKED: np.array(stacked, str) if is_npz else stacked}
 
 
 def _listed_files(row: Mapping[str, Any], columns: Mapping[str, str]) -> list[tuple[str, Any]]:
@@ -246,7 +360,7 @@ def _listed_files(row: Mapping[str, Any], columns: Mapping[str, str]) -> list[tu
     return [(column, cell) for column, cell in listed if cell not in (None, "")]
 
 
-def _warn_of_nested_files(source: PathLike, table: Table) -> None:
+def _warn_of_nested_files(source: PathLike, table: InputTable) -> None:
     """The `datasets` folder formats also read a `file_name` inside a cell."""
     nested = set()
     for row in table.rows:
@@ -262,14 +376,12 @@ def _warn_of_nested_files(source: PathLike, table: Table) -> None:
 
 
 def _geometry(poses: _Poses) -> Geometry:
-    """A table tells no more than which files are pictures, so a set's own geometry comes first."""
+    """A table tells no more than which files are images, so a set's own geometry comes first."""
     extensions = collections.defaultdict(set)
     for places in poses.values():
         for place in places:
             extensions[place.column].add(place.extension)
-    pictures = sorted(
-        column for column in extensions if all(codec_for(end).name == "image" for end in extensions[column])
-    )
-    masks = [name for name in pictures if re.fullmatch(r"masks?|seg(mentation)?", name)]
-    image = next((name for name in ("rgb", "image") if name in pictures), None)
-    return Geometry(image=image, masks=masks, depth="depth" if "depth" in pictures else None)
+    images = sorted(column for column in extensions if all(codec_for(end).is_image for end in extensions[column]))
+    masks = [name for name in images if re.fullmatch(r"masks?|seg(mentation)?", name)]
+    image = next((name for name in ("rgb", "image") if name in images), None)
+    return Geometry(image=image, masks=masks, depth="depth" if "depth" in images else None)

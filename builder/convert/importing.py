@@ -5,13 +5,12 @@ import json
 import os
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any, TypedDict, cast
+from typing import Any
 
 import yaml
 
-from .. import yaml_text
+from .. import text_files
 from ..codecs import images
 from ..codecs.registry import codec_for
 from ..errors import DecodeError, MissingError
@@ -21,32 +20,15 @@ from ..format.manifest import Manifest
 from ..format.versions import Manifests
 from ..geometry.declaration import Geometry
 from ..storage.local import PathLike, read_file
-from ..write import declaring
-from ..write.pack import Layout
+from ..write import merging
+from ..write.options import PackOptions
+from ..write.photos import Exif
 from ..write.poses import NO_ID, Content, Pose
 from ..write.reports import PackReport
 from ..write.settings import DEFAULT_POSES_PER_SHARD
-from ..write.targets.destinations import target_at
-from ..write.transaction import Transaction, as_metadata
+from ..write.transaction import Transaction
 
 VIEW = "view_00"
-
-
-class PackOptions(TypedDict, total=False):
-    """As `pack` takes them."""
-
-    poses_per_shard: int | None
-    layout: Layout | None
-    split: str
-    replace: bool
-    update: bool
-    renumber: bool
-    workers: int | None
-    executor: Executor | None
-    dry_run: bool
-    progress: bool | None
-    token: str | bool | None
-    storage_options: dict[str, Any] | None
 
 
 def read_text(path: PathLike) -> str:
@@ -68,17 +50,12 @@ def read_json(path: PathLike) -> Any:
 
 def read_yaml(path: PathLike) -> dict[str, Any]:
     try:
-        document = yaml_text.load(read_text(path))
+        document = text_files.load_yaml(read_text(path))
     except (yaml.YAMLError, ValueError) as error:
         raise DecodeError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
     if not isinstance(document, dict):
         raise DecodeError(f"{path} is not YAML with a key on each line.")
     return document
-
-
-def pack_options(arguments: Mapping[str, Any]) -> PackOptions:
-    """Those of an import's arguments that are for the pack."""
-    return cast(PackOptions, {name: arguments[name] for name in PackOptions.__annotations__})
 
 
 def place_of(column: str, view: str, path: str) -> Place:
@@ -118,13 +95,13 @@ def write(
     geometry: Geometry,
     options: PackOptions,
     metadata: Callable[[Any], Any] = lambda stored: None,
+    exif: Exif = "stored",
 ) -> PackReport:
     """Write all splits in one change. `metadata` gets what the split has stored, and gives what is to be stored."""
-    given: dict[str, Any] = {name: value for name, value in options.items() if name != "split"}
-    change = Transaction(dest, **given)
-    if geometry.fields():
-        declaring.warn_of_undeclared_poses(change.target.head(), change.target.label)
-    declaring.add_geometry(change, geometry)
+    change = Transaction(dest, exif=exif, **options)
+    if change.mode != "update":
+        merging.check_older_poses(change.head, geometry, change.target.label)
+    merging.add_geometry(change, geometry)
     for split, poses in splits.items():
         change.put(poses, split)
         change.amend(split, functools.partial(_with_metadata, split, metadata))
@@ -135,8 +112,4 @@ def write(
 
 def _with_metadata(split: str, metadata: Callable[[Any], Any], version: Manifests) -> Manifest:
     value = metadata(version[split].metadata)
-    return version[split] if value is None else replace(version[split], metadata=as_metadata(value))
-
-
-def stored_geometry(dest: PathLike, options: PackOptions) -> dict[str, Any] | None:
-    return target_at(dest, options.get("token"), options.get("storage_options")).head().root.geometry
+    return version[split] if value is None else replace(version[split], metadata=merging.as_metadata(value))

@@ -4,7 +4,7 @@ import contextlib
 import io
 import warnings
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -13,13 +13,13 @@ from ..codecs import images, pillow
 from ..codecs.registry import codec_for
 from ..errors import DecodeError, LimitError, UsageError, abbreviate, counted, one_of, warn
 from ..storage.local import read_file
+from ..write.photos import Exif
 
-Exif = Literal["upright", "stored"] | None  # Which picture the labels of a turned photo were made on.
 Size = tuple[float, float]  # Width and height.
 
 
 class Turn(NamedTuple):
-    """From the pixels that a file stores to the upright picture that viewers show, and back."""
+    """From the pixels that a file stores to the upright image that viewers show, and back."""
 
     orientation: int
     width: int  # As stored.
@@ -65,7 +65,7 @@ class Turn(NamedTuple):
         return self._flipped(points[..., ::-1] if self.swaps_sides else points, pixel_center)
 
     def keypoints(self, keypoints: np.ndarray, pixel_center: float, upright: bool) -> np.ndarray:
-        """Rows of x, y and a flag, taken to the `upright` picture or from it. Unlabelled joints stay at 0."""
+        """Rows of x, y and a flag, taken to the `upright` image or from it. Unlabelled joints stay at 0."""
         if self.orientation == 1:
             return keypoints
         moved = (self.to_upright if upright else self.to_stored)(keypoints[..., :2], pixel_center)
@@ -100,16 +100,20 @@ class LabelledPhoto(NamedTuple):
     turn: Turn | None
     listed_size: Size | None  # As the annotation file gives it.
     has_labels: bool
+    extent: Size = (0, 0)  # How far its labels reach, in pixels.
 
 
 def labelled_upright(source: object, photos: Sequence[LabelledPhoto], exif: Exif, usual: Exif = None) -> list[bool]:
-    """For each photo, whether it has an orientation and its labels are those of the upright picture.
+    """For each photo, whether it has an orientation and its labels are those of the upright image.
 
     The caller's `exif` decides, or else the listed size. Where that cannot tell, a photo goes with the others of its
     file if they all agree, or else with what is `usual` for the tool.
     """
     one_of("exif", exif, (None, "upright", "stored"))
     turned = {number: photo for number, photo in enumerate(photos) if photo.turn and photo.turn.orientation != 1}
+    # If labels fit only the upright photo though the sizes are those of the stored pixels, the sizes say nothing.
+    if exif is None and any(map(_fits_only_upright, turned.values())):
+        exif = "upright"
     choices = {number: exif or _told_by_size(photo) for number, photo in turned.items()}
     told = set(choices.values()) - {None}
     fallback = told.pop() if len(told) == 1 else usual
@@ -137,6 +141,14 @@ def _told_by_size(photo: LabelledPhoto) -> Exif:
     if not turn or not listed or not turn.swaps_sides or turn.width == turn.height or listed[0] == listed[1]:
         return None
     return "stored" if (listed[0] > listed[1]) == (turn.width > turn.height) else "upright"
+
+
+def _fits_only_upright(photo: LabelledPhoto) -> bool:
+    if photo.turn is None or photo.listed_size not in (None, photo.turn.size):
+        return False
+    return bool(
+        np.less_equal(photo.extent, photo.turn.upright_size).all() and np.greater(photo.extent, photo.turn.size).any()
+    )
 
 
 def as_png(name: str, data: bytes) -> bytes:

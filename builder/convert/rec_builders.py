@@ -16,6 +16,7 @@ from ..format import recordio
 from ..format.recordio import Record
 from ..storage import local
 from ..storage.local import PathLike, local_folder
+from ..storage.locks import Lock
 
 LARGEST_EXACT = 1 << 24
 _NAMES = ("train.rec", "train.idx", "property")
@@ -33,9 +34,12 @@ class RecFiles:
         with local.writing(self.path), contextlib.ExitStack() as stack:
             os.makedirs(self.path, exist_ok=True)
             try:
-                stack.enter_context(local.locked(os.path.join(self.path, ".rec.lock"), wait=False))
+                stack.enter_context(Lock(os.path.join(self.path, ".rec.writer"), wait=False))
             except BlockingIOError:
-                raise ConflictError(f"Another builder is writing to {self.path}. Close it first.") from None
+                raise ConflictError(
+                    f"Another builder is writing to {self.path}. Close it first. "
+                    "If its machine has died, delete .rec.writer there."
+                ) from None
             stack.callback(_remove, [self._part(name) for name in _NAMES])
             self._files = [stack.enter_context(open(self._part(name), "wb")) for name in _NAMES]
             self._stack = stack.pop_all()

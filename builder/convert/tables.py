@@ -14,6 +14,7 @@ import numpy as np
 from ..codecs import npy, npz
 from ..errors import DecodeError, ShardError, UsageError, abbreviate, counted, one_of, unreadable, warn
 from ..storage.local import PathLike
+from ..text_files import find_csv_header
 from .importing import read_text
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -25,7 +26,7 @@ _SAY_DECIMAL = "Say which it is with decimal=',' or decimal='.' (--decimal)."
 _MOST_CONSTANT_BYTES = 1 << 16
 
 
-class Table(NamedTuple):
+class InputTable(NamedTuple):
     names: list[str]
     rows: Sequence[Mapping[str, Any]]
     where: Callable[[int], str]  # A row, as its user would find it.
@@ -38,7 +39,7 @@ def folded(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name.strip().casefold()).strip("_")
 
 
-def read(path: PathLike, is_files: Callable[[str], bool], decimal: str | None) -> Table:
+def read(path: PathLike, is_files: Callable[[str], bool], decimal: str | None) -> InputTable:
     """`is_files` tells a column of file names, by which the header and the number of rows are found."""
     one_of("decimal", decimal, (None, ".", ","))
     extension = os.path.splitext(path)[1].lower()
@@ -66,16 +67,12 @@ def _lines(path: PathLike, text: str, separator: str) -> Iterator[tuple[int, lis
 
 
 def _from_header_on(path: PathLike, text: str, is_files: Callable[[str], bool]) -> tuple[str, str]:
-    """The text with the titles above its header emptied, and its separator. The header names a column of files."""
-    lines = text[:100_000].splitlines(keepends=True)[:100]
-    for number, line in enumerate(lines):
-        cells = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ",;\t|"}
-        fitting = [mark for mark in cells if any(map(is_files, cells[mark]))]
-        if fitting:
-            start = sum(map(len, lines[:number]))
-            return "\n" * number + text[start:], max(fitting, key=lambda mark: len(cells[mark]))
-    first = next((line.strip()[:200] for line in lines if line.strip()), "")
-    raise no_files(path, f"Its first line is {first!r}")
+    """Return the text with the titles above its header emptied, and its separator."""
+    header = find_csv_header(text, is_files)
+    if header is None:
+        first = text.strip().partition("\n")[0].strip()[:200]
+        raise no_files(path, f"Its first line is {first!r}")
+    return "\n" * header.line + text[header.offset :], header.separator
 
 
 def no_files(path: PathLike, has: str) -> UsageError:
@@ -85,7 +82,7 @@ def no_files(path: PathLike, has: str) -> UsageError:
     )
 
 
-def _csv(path: PathLike, is_files: Callable[[str], bool], decimal: str | None) -> Table:
+def _csv(path: PathLike, is_files: Callable[[str], bool], decimal: str | None) -> InputTable:
     text, separator = _from_header_on(path, read_text(path), is_files)
     (_, header), *lines = _lines(path, text, separator)
     names = [name.strip() or f"column_{position + 1}" for position, name in enumerate(header)]
@@ -107,7 +104,7 @@ def _csv(path: PathLike, is_files: Callable[[str], bool], decimal: str | None) -
         elif header[position].strip() or "".join(texts).strip():
             columns[name] = _typed(f"{path}: the column {name}", texts, decimal, separator)
     numbers = [number for number, _ in lines]
-    return Table(list(columns), _rows(columns), lambda row: f"line {numbers[row]}")
+    return InputTable(list(columns), _rows(columns), lambda row: f"line {numbers[row]}")
 
 
 def _rows(columns: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
@@ -199,7 +196,7 @@ def _is_shortest(cell: str) -> bool:
     return cell in (shortest, shortest.removesuffix(".0"))
 
 
-def _json_lines(path: PathLike) -> Table:
+def _json_lines(path: PathLike) -> InputTable:
     rows, numbers = [], []
     for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
         if not line.strip():
@@ -214,10 +211,10 @@ def _json_lines(path: PathLike) -> Table:
         rows.append(row)
         numbers.append(number)
     names = list(dict.fromkeys(name for row in rows for name in row))
-    return Table(names, rows, lambda row: f"line {numbers[row]}")
+    return InputTable(names, rows, lambda row: f"line {numbers[row]}")
 
 
-def _parquet(path: PathLike, data: bytes) -> Table:
+def _parquet(path: PathLike, data: bytes) -> InputTable:
     import pyarrow as pa
     import pyarrow.parquet
 
@@ -237,7 +234,7 @@ def _parquet(path: PathLike, data: bytes) -> Table:
             ) from None
     if len(columns) < table.num_columns:
         raise DecodeError(f"{path} has two columns of one name. Rename one.")
-    return Table(list(columns), _rows(columns), lambda row: f"row {row}")
+    return InputTable(list(columns), _rows(columns), lambda row: f"row {row}")
 
 
 def _flat(arrays: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
@@ -250,7 +247,7 @@ def _flat(arrays: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, np
             yield f"{prefix}{name}", npy.as_array(value) if not isinstance(value, np.ndarray) else value
 
 
-def _npz(path: PathLike, data: bytes, is_files: Callable[[str], bool]) -> Table:
+def _npz(path: PathLike, data: bytes, is_files: Callable[[str], bool]) -> InputTable:
     try:
         values, refused = npz.decoded(npz.bodies(data))
         for error in refused.values():
@@ -272,4 +269,4 @@ def _npz(path: PathLike, data: bytes, is_files: Callable[[str], bool]) -> Table:
     if square and count <= 4:
         warn(f"Each row of {path} gets one line of {abbreviate(square)}. If it is one matrix for all, repeat it.")
     rows = [{name: array[row, ...] for name, array in columns.items()} for row in range(count)]
-    return Table(list(columns), rows, lambda row: f"row {row}", "npz", constants)
+    return InputTable(list(columns), rows, lambda row: f"row {row}", "npz", constants)

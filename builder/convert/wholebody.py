@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Part(NamedTuple):
+class JointGroup(NamedTuple):
     key: str
     valid_key: str
     names: list[str]
@@ -16,10 +16,10 @@ def _hand(side: str) -> list[str]:
 
 _FEET = [f"{side}_{point}" for side in ("left", "right") for point in ("big_toe", "small_toe", "heel")]
 PARTS = (
-    Part("foot_kpts", "foot_valid", _FEET),
-    Part("face_kpts", "face_valid", [f"face-{number}" for number in range(68)]),
-    Part("lefthand_kpts", "lefthand_valid", _hand("left")),
-    Part("righthand_kpts", "righthand_valid", _hand("right")),
+    JointGroup("foot_kpts", "foot_valid", _FEET),
+    JointGroup("face_kpts", "face_valid", [f"face-{number}" for number in range(68)]),
+    JointGroup("lefthand_kpts", "lefthand_valid", _hand("left")),
+    JointGroup("righthand_kpts", "righthand_valid", _hand("right")),
 )
 NAMES = [name for part in PARTS for name in part.names]
 JOINTS = len(NAMES)

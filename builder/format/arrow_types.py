@@ -30,7 +30,7 @@ def type_of(name: str, fields: Sequence[dict[str, Any]], troubles: list[Trouble]
     dtypes, ranks = {dtype for dtype, _ in kinds}, {rank for _, rank in kinds}
     if len(ranks) > 1 or (len(dtypes) > 1 and dtypes != {"int", "float"}):
         troubles.append(Trouble(name, "ranks differ" if len(ranks) > 1 else "dtypes differ"))
-    if len(fields) >= schemas.MOST_FIELDS:
+    if schemas.may_be_incomplete({"fields": fields}):
         troubles.append(Trouble(name, "too many keys"))
     inner: dict[str | None, list[dict[str, Any]]] = {}
     for field in fields:

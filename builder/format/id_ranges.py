@@ -39,6 +39,10 @@ def overlap(ranges: Ranges, first: int, last: int) -> bool:
     return position > 0 and ranges[position - 1][1] >= first
 
 
+def contains(ranges: Ranges, pose_id: int) -> bool:
+    return overlap(ranges, pose_id, pose_id)
+
+
 def first_outside(ranges: Ranges, pose_id: int) -> int:
     """The lowest id from `pose_id` on that no run holds."""
     position = bisect.bisect_right(ranges, pose_id, key=lambda run: run[0])

@@ -5,19 +5,26 @@ import json
 import struct
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import limits
 from ..errors import DamagedError, VersionError
 from ..lazy import lazy
+from .takes import Segment
 
 MAGIC = b"PSINDEX\n"
 VERSION = 1
 _START = struct.Struct("<8sIIIII")
 _MEMBER_ARRAYS = (("offsets", "<u8"), ("checksums", "<u8"), ("sizes", "<u4"), ("extension_of", "<u4"))
 _ROW_ARRAYS = (("pose_of", "<i8"), ("view_of", "<u4"), ("cells", "<i4"))
+
+
+class StoredVideo(NamedTuple):
+    dtype: str
+    shape: list[int]
+    group_starts: list[int]
 
 
 class Index:
@@ -43,7 +50,11 @@ class Index:
         self.extensions: list[str] = head["endings"]
         self.views: list[str] = head["views"]
         self.unnamed = frozenset(head.get("unnamed", ()))  # Poses whose name.txt is the user's data, not identity.
+        self.segments = {pose_id: Segment.of(*segment) for pose_id, *segment in head.get("segments", ())}
+        # For each member that is the video of a segment: the dtype and shape of its frames, and where its groups start.
+        self.videos = {member: StoredVideo(*video) for member, *video in head.get("videos", ())}
         self.weight = len(names) + len(labels) + 64 * len(self.views)
+        self.weight += sum(32 * len(video.group_starts) for video in self.videos.values())
         for name, dtype in _MEMBER_ARRAYS + _ROW_ARRAYS:
             array = np.array(arrays[name], np.dtype(dtype).newbyteorder("="))
             setattr(self, name, array.data)
@@ -62,6 +73,11 @@ class Index:
     @property
     def pose_ids(self) -> np.ndarray:
         return np.asarray(self.pose_of)[np.asarray(self.pose_starts)[:-1]]
+
+    def id_runs(self) -> list[tuple[int, int]]:
+        """Return the first and the last id of each pose. A segment has one for each frame."""
+        ids = [] if self.flat else self.pose_ids.tolist()
+        return [(first, first + self.segments[first].frames - 1 if self.segments else first) for first in ids]
 
     def column(self, name: str) -> memoryview:
         """For each row, its member in this column, or -1."""

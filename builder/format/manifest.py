@@ -8,25 +8,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..errors import DamagedError, VersionError
+from . import id_ranges, takes, tar
 from . import schema as schemas
-from . import tar
+from .id_ranges import Ranges
 from .schema import Schema
 
 NAME = "manifest.json"
 PENDING = "pending.json"
 FORMAT = "pose-shards"
-VERSION = 3
+VERSION = 4
 _KEYS = (
     "format", "format_version", "layout", "poses_per_shard", "pose_prefix", "splits", "rows", "poses", "labels",
     "image_size", "geometry", "metadata", "removed_ids", "table", "split_manifests", "schema", "shard_schemas",
-    "shards",
+    "shards", "removals", "unrecorded_removals", "former_splits",
 )  # fmt: skip
-_OPTIONAL = ("compressed", "stored_at", "split")
-_GEOMETRY_OF_FORMAT_2 = frozenset((
-    "image", "masks", "depth", "K", "R", "t", "extrinsics", "distortion", "keypoints2d", "keypoints3d", "visible",
-    "bbox", "crowd", "per_instance", "axes", "direction", "row_vectors", "points", "pixel_center", "depth_kind",
-    "depth_scale", "bbox_format", "joints", "bones", "flip_pairs",
-))  # fmt: skip
+_OPTIONAL = ("compressed", "stored_at", "split", "frames")
 
 
 def folder_of(split: str) -> str:
@@ -57,6 +53,7 @@ class Entry:
     compressed: bool = False
     stored_at: str | None = None  # Where the tar is, if that is not under its name.
     split: str | None = None  # For an adopted tar whose folder does not tell its split.
+    frames: dict[str, int] | None = None  # For a shard of takes: the `rows`, `poses` and `pose_end` that readers get.
     unknown: dict[str, Any] = field(default_factory=dict)  # Keys that another writer added.
 
     @property
@@ -68,6 +65,14 @@ class Entry:
         """Where the tar is stored, from the folder of its split."""
         return self.stored_at or self.name
 
+    def as_read(self) -> "Entry":
+        """Return the entry of a shard whose poses are the frames of this one's segments."""
+        if self.frames is None:
+            return self
+        rows, poses, pose_end = (self.frames[key] for key in ("rows", "poses", "pose_end"))
+        schema = takes.frame_schema(self.schema)
+        return replace(self, rows=rows, poses=poses, pose_end=pose_end, schema=schema, frames=None)
+
 
 class CoveredShard(NamedTuple):
     """A tar as it was when a part of the table was made from it."""
@@ -78,7 +83,7 @@ class CoveredShard(NamedTuple):
 
     @classmethod
     def of(cls, entry: Entry) -> "CoveredShard":
-        return cls(entry.name, entry.sha256, entry.rows)
+        return cls(entry.name, entry.sha256, entry.as_read().rows)
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,16 @@ class TablePart:
     shards: tuple[CoveredShard, ...]  # In the order of their rows.
 
 
+class RemovalsFile(NamedTuple):
+    """The file that records the poses which were removed from a set."""
+
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        return f"index/poses.{self.sha256[:16]}.removed"
+
+
 @dataclass(frozen=True)
 class Manifest:
     layout: str | None = None
@@ -104,20 +119,15 @@ class Manifest:
     schema: Schema = field(default_factory=dict)
     geometry: dict[str, Any] | None = None  # The root's holds for every split.
     metadata: Any = None
-    removed_ids: tuple[tuple[int, int], ...] = ()  # The first and last of each run of ids that are not given out again.
+    removed_ids: Ranges = ()  # These are not handed out again.
+    unrecorded_removals: Ranges = ()  # Those that were removed in format 3 or earlier, which kept no record of content.
+    removals: RemovalsFile | None = None  # The root's holds for every split.
+    former_splits: tuple[str, ...] = ()  # In the root's manifest: the folders of the splits that it has dropped.
     table: tuple[TablePart, ...] | None = None
     # In a root's manifest: manifests of other splits, which count in the place of those in their folders.
     split_manifests: dict[str, "Manifest"] = field(default_factory=dict)
     unknown: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def version(self) -> int:
-        """The oldest format that holds this manifest. Earlier releases would drop or misread the newer keys."""
-        if self.split_manifests or not _GEOMETRY_OF_FORMAT_2.issuperset(self.geometry or ()):
-            return 3
-        if self.geometry is not None or self.metadata is not None or any(entry.split for entry in self.shards):
-            return 2
-        return 1
+    version: int = field(default=VERSION, compare=False)  # The format that it was read in. It is written in the latest.
 
     @property
     def rows(self) -> int:
@@ -130,6 +140,10 @@ class Manifest:
     @property
     def bytes(self) -> int:
         return sum(entry.bytes for entry in self.shards)
+
+    def lacks_record_of(self, pose_id: int) -> bool:
+        """Return True if a pose with this id was removed, and nothing tells what it held."""
+        return id_ranges.contains(self.unrecorded_removals, pose_id) and id_ranges.contains(self.removed_ids, pose_id)
 
     def only(self, entries: Iterable[Entry]) -> "Manifest":
         return replace(self, shards=()).with_shards(entries)
@@ -171,12 +185,15 @@ def _document(manifest: Manifest) -> dict[str, Any]:
         "geometry": manifest.geometry,
         "metadata": manifest.metadata,
         "removed_ids": manifest.removed_ids or None,
+        "unrecorded_removals": manifest.unrecorded_removals or None,
+        "removals": manifest.removals and manifest.removals.sha256,
+        "former_splits": manifest.former_splits or None,
         "table": None if manifest.table is None else [vars(part) for part in manifest.table],
         "split_manifests": {name: _document(each) for name, each in manifest.split_manifests.items()} or None,
     }
     document = {
         "format": FORMAT,
-        "format_version": manifest.version,
+        "format_version": VERSION,
         "layout": manifest.layout,
         "poses_per_shard": manifest.poses_per_shard,
         "pose_prefix": manifest.pose_prefix,
@@ -184,7 +201,7 @@ def _document(manifest: Manifest) -> dict[str, Any]:
         "rows": manifest.rows,
         "poses": manifest.poses,
         "labels": schemas.label_range(manifest.schema),
-        "image_size": schemas.image_size(manifest.schema),
+        "image_size": schemas.image_size(takes.frame_schema(manifest.schema)),
         **{key: value for key, value in optional.items() if value is not None},
         **manifest.unknown,
         "schema": manifest.schema,
@@ -226,13 +243,23 @@ def _manifest(document: dict[str, Any], label: str) -> Manifest:
         schema=document["schema"],
         geometry=document.get("geometry"),
         metadata=document.get("metadata"),
-        removed_ids=tuple((int(first), int(last)) for first, last in document.get("removed_ids", ())),
+        removed_ids=_ranges(document, "removed_ids"),
+        unrecorded_removals=_ranges(
+            document, "removed_ids" if document["format_version"] < 4 else "unrecorded_removals"
+        ),
+        removals=RemovalsFile(document["removals"]) if "removals" in document else None,
+        former_splits=tuple(document.get("former_splits", ())),
         table=tuple(map(_table_part, document["table"])) if "table" in document else None,
         split_manifests={name: _manifest(each, label) for name, each in document.get("split_manifests", {}).items()},
         unknown={key: value for key, value in document.items() if key not in _KEYS},
+        version=document["format_version"],
     )
     _check_paths(manifest)
     return manifest
+
+
+def _ranges(document: dict[str, Any], key: str) -> Ranges:
+    return tuple((int(first), int(last)) for first, last in document.get(key, ()))
 
 
 def _entry(record: dict[str, Any]) -> Entry:
@@ -248,7 +275,7 @@ def _table_part(record: dict[str, Any]) -> TablePart:
 
 def _check_paths(manifest: Manifest) -> None:
     """Writers make and delete files by these names and hashes, so none may lead out of the folder."""
-    paths = [*manifest.splits, *manifest.split_manifests]
+    paths = [*manifest.splits, *manifest.split_manifests, *manifest.former_splits, *(manifest.removals or ())]
     for entry in manifest.shards:
         paths += (entry.name, entry.path, entry.sha256, entry.index_sha256)
     for part in manifest.table or ():

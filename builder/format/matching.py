@@ -3,16 +3,90 @@
 import itertools
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..errors import NamingError, abbreviate
-from . import numbers
-from .numbers import WORDS, Key, words
+
+WORDS = re.compile(r"\d+|[A-Z]?[^\W\dA-Z_]+|[A-Z]+(?![a-z])|.", re.DOTALL)
+# The digits of "keypoints3d" and of "640x480" count nothing.
+_NO_COUNT = re.compile(r"(?<!\d)[23][dD](?![a-z])|\d{3,}x\d{3,}")
+
+Key = tuple[int | str, ...]
 
 _NAMES_THE_VIEWS = ("rgb", "image", "images", "color")
 
 Views = dict[str, str | None]  # For each stem of a modality, its view; None if all views share the file.
+
+
+def words(text: str) -> Key:
+    """The words of a name, with numbers by value. Decimals keep their zeros, since 0.05 is not 0.5."""
+    result: list[int | str] = []
+    for match in WORDS.finditer(text):
+        word = match[0].lower()
+        if word.isdecimal() and re.fullmatch(r"\d\.", text[max(match.start() - 2, 0) : match.start()]):
+            result.append("." + word)
+        else:
+            result.append(int(word) if word.isdecimal() and len(word) <= 100 else word)
+    return tuple(result)
+
+
+def is_number(word: int | str) -> bool:
+    return isinstance(word, int) or (word != "." and word[0] == ".")
+
+
+def counting(text: str) -> str:
+    """A name without the digits that count nothing."""
+    return _NO_COUNT.sub("_", text)
+
+
+def _by_label(text: str) -> dict[str, list[str]]:
+    """The numbers that follow each word: cam1_f7 has 1 for "cam" and 7 for "f"."""
+    numbers: dict[str, list[str]] = {}
+    label = ""
+    parts = ("_", "_", *words(counting(text)))
+    for position, word in enumerate(parts):
+        if is_number(word):
+            is_negative = parts[position - 2 : position] == ("_", "-")
+            numbers.setdefault(label, []).append(f"-{word}" if is_negative else str(word))
+        elif str(word).isalpha():
+            label = str(word)
+    return numbers
+
+
+def _one_has_the_other(first: Sequence[str], second: Sequence[str]) -> bool:
+    shorter, longer = sorted((first, second), key=len)
+    rest = iter(longer)
+    return all(number in rest for number in shorter)
+
+
+def differ_after_one_word(first: str, second: str) -> bool:
+    """As cam0 and cam1 do."""
+    ours, theirs = _by_label(first), _by_label(second)
+    return not all(_one_has_the_other(ours[label], theirs[label]) for label in ours.keys() & theirs.keys())
+
+
+def contradict(first: str, second: str) -> bool:
+    """Whether each name has a number that the other lacks. One may have more numbers, as r_3_depth_0001 has."""
+    ours, theirs = _by_label(first), _by_label(second)
+    return differ_after_one_word(first, second) or not _one_has_the_other(_rest(ours, theirs), _rest(theirs, ours))
+
+
+def _rest(ours: dict[str, list[str]], theirs: dict[str, list[str]]) -> list[str]:
+    """Our numbers after the words that they lack."""
+    rest = []
+    for label, numbers in ours.items():
+        if label not in theirs:
+            rest += numbers
+    return rest
+
+
+def counts_from_one(ours: Collection[str], theirs: Collection[str]) -> bool:
+    """Whether `ours` run from 1 and `theirs` from 0, and each has an end that the other lacks."""
+    if min(len(ours), len(theirs)) < 2 or not all(text.isdecimal() and len(text) < 19 for text in (*ours, *theirs)):
+        return False
+    first, second = sorted(map(int, ours)), sorted(map(int, theirs))
+    return (first[0], second[0]) == (1, 0) and first[-1] > second[-1]
 
 
 class UnmatchedError(NamingError):
@@ -31,7 +105,7 @@ def natural(name: str) -> tuple[list[int | str], str]:
 
 
 def _numbers(text: str) -> Key:
-    return tuple(filter(numbers.is_number, words(text)))
+    return tuple(filter(is_number, words(text)))
 
 
 def _contains(whole: Key, part: Key) -> bool:
@@ -40,7 +114,7 @@ def _contains(whole: Key, part: Key) -> bool:
 
 def _shape_of_name(text: str) -> Key:
     """The same for names that differ only in their numbers."""
-    return tuple(0 if numbers.is_number(word) else word for word in words(text))
+    return tuple(0 if is_number(word) else word for word in words(text))
 
 
 def affixes(stems: Sequence[str]) -> tuple[str, dict[str, str], str]:
@@ -136,14 +210,14 @@ class _Matcher:
         if view not in self._paired or stem in self.by_stem:
             return False
         own = stem if "/" in view else posixpath.basename(stem)
-        if numbers.contradict(own, view):
+        if contradict(own, view):
             return True
-        return any(numbers.differ_after_one_word(own, other) for other in self._paired[view])
+        return any(differ_after_one_word(own, other) for other in self._paired[view])
 
     def _refuse_shifted(self, *pair: str) -> None:
         cores = {modality: affixes(self._stems[modality])[1].values() for modality in pair}
         for first, second in itertools.permutations(pair):
-            if numbers.counts_from_one(cores[first], cores[second]):
+            if counts_from_one(cores[first], cores[second]):
                 raise UnmatchedError(
                     f"{first} ({abbreviate(self._stems[first])}) counts from 1 and {second} "
                     f"({abbreviate(self._stems[second])}) from 0, so equal numbers may be different views"
@@ -183,14 +257,14 @@ class _Matcher:
         views = set(self.by_stem.values())
         if len(self._cores) == 1 and len(views) == 1:
             view = views.pop()
-            ours = _numbers(numbers.counting(stem if "/" in view else posixpath.basename(stem)))
+            ours = _numbers(counting(stem if "/" in view else posixpath.basename(stem)))
             if not _contains(ours, _numbers(view)) and not _contains(_numbers(view), ours):
                 raise _Unclear
             return {stem: view}
         # A folder's number, as in sparse/0/cameras, is no view's unless the views are folders too.
         names_a_view = any(not view.isdecimal() and _contains(words(stem), words(view)) for view in views)
         folders_count = names_a_view or "/" in self._prefix + self._suffix
-        own_words = words(numbers.counting(stem if folders_count else posixpath.basename(stem)))
+        own_words = words(counting(stem if folders_count else posixpath.basename(stem)))
         by_name = {view for view in views if _contains(own_words, words(view))}
         by_core: set[str] = set()
         for core, views_with_core in self._known_cores().items():

@@ -1,4 +1,4 @@
-"""MXNet RecordIO: its parts, records and index lines. See docs/recordio.md."""
+"""MXNet RecordIO: its parts, records and index lines. See docs/format.md."""
 
 import os
 import re

@@ -35,7 +35,8 @@ def merge(schemas: Iterable[Schema]) -> Schema:
         if ends := [end for part, _ in parts for end in part.get("range", ())]:
             joined["range"] = [min(ends), max(ends)]
         joined["fields"] = _join_fields((field, n) for part, n in parts for field in part["fields"])
-        merged[name] = joined
+        of_frames = [{name: part["of_frames"]} for part, n in parts if "of_frames" in part for _ in range(n)]
+        merged[name] = joined | {"of_frames": merge(of_frames)[name]} if of_frames else joined
     return merged
 
 
@@ -59,6 +60,18 @@ def is_shared(column: Column) -> bool:
 
 def has_unreadable(column: Column) -> bool:
     return any(field["dtype"] == UNREADABLE for field in column["fields"])
+
+
+def may_be_incomplete(column: Column) -> bool:
+    """Return True if a file of this column may have fields that the schema does not list.
+
+    The listing of a file stops after `MOST_FIELDS`, and each shape among the items of a list counts as one.
+    """
+    listed = 0
+    for field in column["fields"]:
+        has_several_shapes = None in field["path"] and field["min_shape"] != field["max_shape"]
+        listed += field["count"] if has_several_shapes else 1
+    return listed >= MOST_FIELDS
 
 
 def label_column(columns: Iterable[str]) -> str | None:
@@ -95,3 +108,40 @@ def shape_text(field: dict[str, Any]) -> str:
         + "," * (len(field["min_shape"]) == 1)
         + ")"
     )
+
+
+def field_table(schema: Schema, rows: int) -> list[dict[str, Any]]:
+    """One line for each field, with what differs between samples."""
+    table = []
+    for name, column in schema.items():
+        variants: dict[str, list[dict[str, Any]]] = {}
+        for field in column["fields"]:
+            variants.setdefault(field_name(name, field["path"]), []).append(field)
+        for dotted_name, fields in variants.items():
+            values = [field for field in fields if field["dtype"] != "pickle"] or fields
+            count = sum(field["count"] for field in values)
+            notes = [*(["shared by a pose's views"] if dotted_name == name and is_shared(column) else [])]
+            notes += ["pickled"] * (len(values) < len(fields))
+            notes += [f"missing in {rows - count:,} of {rows:,} rows"] * (count < rows)
+            notes += ["dtypes differ"] * (len({field["dtype"] for field in values}) > 1)
+            shapes = list(dict.fromkeys(map(shape_text, values)))
+            notes += ["shapes differ"] * (len(shapes) > 1 or ".." in shapes[0])
+            dtypes = " or ".join(dict.fromkeys(field["dtype"] for field in values))
+            table.append(
+                {"name": dotted_name, "dtype": dtypes, "shape": " or ".join(shapes), "rows": count, "notes": notes}
+            )
+    return table
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} {unit}" if unit == "bytes" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def aligned(lines: Iterable[Any]) -> str:
+    cells = [[text if text.isprintable() else ascii(text) for text in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)

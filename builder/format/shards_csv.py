@@ -9,13 +9,13 @@ from decimal import Decimal
 from typing import Any
 
 from ..errors import DecodeError
+from ..text_files import find_csv_header
 from . import tar
 from .manifest import Entry
 
 NAME = "shards_index.csv"
 COLUMNS = ("shard", "pose_start", "pose_end", "num_poses", "num_files", "bytes", "sha256")
 
-_HEADER = re.compile(r"(?:^|[,;\t|])[\"' ]*shard[\"' ]*(?:[,;\t|]|$)", re.IGNORECASE)
 _WHOLE = re.compile(r"(\d{1,3}(?:([,.' \xa0\u202f])\d{3})(?:\2\d{3})*|\d+)(?:[.,]0{1,2})?", re.ASCII)
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?e\+?\d{1,2}", re.IGNORECASE | re.ASCII)
 
@@ -38,18 +38,18 @@ def dumps(rows: Iterable[Mapping[str, Any]]) -> bytes:
 
 def loads(data: bytes) -> dict[str, dict[str, str]]:
     """The rows by shard name, as text."""
-    lines = data.decode("utf-8-sig", "replace").splitlines()
-    start = next((n for n, line in enumerate(lines) if _HEADER.search(line)), None)
-    if start is None:
+    text = data.decode("utf-8-sig", "replace")
+    found = find_csv_header(text, lambda cell: cell.strip(" '").lower() == "shard")
+    if found is None:
         raise DecodeError(f"{NAME} has no header with the column `shard`. Save it again as UTF-8 CSV.")
     try:
-        header, *body = csv.reader(lines[start:], delimiter=max(",;\t|", key=lines[start].count), skipinitialspace=True)
+        header, *body = csv.reader(text[found.offset :].splitlines(), delimiter=found.separator, skipinitialspace=True)
     except csv.Error as error:
         raise DecodeError(f"{NAME} is not a CSV file ({error}).") from None
     names = [re.sub(r"[\s-]+", "_", name.strip(" '").lower()) for name in header]
     names = [name if name in COLUMNS else given.strip() for name, given in zip(names, header, strict=True)]
     rows: dict[str, dict[str, str]] = {}
-    for number, cells in enumerate(body, start + 2):
+    for number, cells in enumerate(body, found.line + 2):
         row = {name: cell.strip().strip("'") for name, cell in zip(names, cells, strict=False) if name}
         shard = row["shard"] = row.get("shard", "").removeprefix("./")
         if not shard.lower().endswith(tar.SUFFIXES):

@@ -63,7 +63,7 @@ def decompressed(file: IO[bytes], start: bytes) -> IO[bytes]:
     return opener(file) if opener else file
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     name: str
     offset: int
     size: int
@@ -80,13 +80,13 @@ class Walk:
         self._offset = 0
         self.ended = False
 
-    def __iter__(self) -> Iterator[Member]:
+    def __iter__(self) -> Iterator[TarMember]:
         try:
             yield from self._members()
         except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, OSError) as error:
             raise DamagedError(f"it cannot be read past byte {self._offset:,} ({error})") from error
 
-    def _members(self) -> Iterator[Member]:
+    def _members(self) -> Iterator[TarMember]:
         extended: dict[str, str] = {}
         place = "at its start"
         while block := self._file.read(BLOCK):
@@ -116,13 +116,13 @@ class Walk:
             extended, place = {}, f"after {name}"
             if kind in b"12":
                 target = link if kind == b"1" else posixpath.join(posixpath.dirname(name), link)
-                yield Member(name, self._offset, 0, posixpath.normpath(target), None)
+                yield TarMember(name, self._offset, 0, posixpath.normpath(target), None)
             elif kind not in b"3456":
                 limits.check_member(name, size)
                 offset, is_file = self._offset, kind not in b"DV" and not name.endswith("/")
                 data = self._take(name, size, self._read_data)
                 if is_file:
-                    yield Member(name, offset, size, None, data)
+                    yield TarMember(name, offset, size, None, data)
         if extended or not (self._offset or self.ended):
             raise DamagedError(f"it is cut {place}")
 
@@ -193,7 +193,7 @@ def _extension(kind: bytes, data: bytes) -> dict[str, str]:
     return {} if kind == b"g" else records
 
 
-def link_targets(members: Sequence[Member]) -> list[int]:
+def link_targets(members: Sequence[TarMember]) -> list[int]:
     """For each member, the position of the one that holds its bytes: its own, unless it is a link."""
     targets = list(range(len(members)))
     links = [position for position in targets if members[position].link is not None]

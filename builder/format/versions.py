@@ -17,6 +17,7 @@ from .manifest import Entry, Manifest, folder_of
 KEPT = ".versions/"
 TAGS = KEPT + "tags.json"
 _REVISION = re.compile(r"[0-9a-f]{40}")
+_COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")  # Git names its objects by SHA-1 or by SHA-256.
 _TAG = re.compile(r"\w([\w.-]{0,98}\w)?", re.ASCII)
 
 # By split. The first is the root, `train`. A place that holds no set yet has none.
@@ -24,7 +25,7 @@ Manifests = Mapping[str, Manifest]
 
 
 class ListedFile(NamedTuple):
-    """A tar, an index or a part of the table."""
+    """A tar, an index, the record of removals or a part of the table."""
 
     folder: str  # That of its split.
     name: str
@@ -55,9 +56,14 @@ def is_kept_file(name: str) -> bool:
 
 
 def is_derived_file(path: str) -> bool:
-    """Whether a path is that of an index or of a part of the table. Their names hold their hashes."""
-    pattern = r"(\w+/)?(index/[^/]*\.[0-9a-f]{16}\.idx|table/[^/]*\.[0-9a-f]{16}\.parquet)"
+    """Return True for the path of an index, a record of removals or a part of the table. Their names hold hashes."""
+    pattern = r"(\w+/)?(index/[^/]*\.[0-9a-f]{16}\.(idx|removed)|table/[^/]*\.[0-9a-f]{16}\.parquet)"
     return re.fullmatch(pattern, path) is not None
+
+
+def split_folder_of(path: str) -> str:
+    """Return the folder of the split for a file in one of its subfolders, such as index/."""
+    return path.partition("/")[0] + "/" if path.count("/") > 1 else ""
 
 
 def snapshot_name(revision: str) -> str:
@@ -72,6 +78,8 @@ def files_of(version: Manifests) -> dict[str, ListedFile]:
         for entry in manifest.shards:
             files.append(ListedFile(folder, entry.index_name, entry.index_sha256, None))
             files.append(ListedFile(folder, entry.path, entry.sha256, entry.bytes))
+        if manifest.removals:
+            files.append(ListedFile(folder, manifest.removals.name, manifest.removals.sha256, None))
         for part in manifest.table or ():
             files.append(ListedFile(folder, part.name, part.sha256, part.bytes))
     return {file.path: file for file in files}
@@ -114,7 +122,7 @@ def loads(data: bytes, label: str) -> dict[str, Manifest]:
 def check_tag_name(name: object) -> None:
     """One rule for all destinations, which is within what git allows on the Hub."""
     is_plain = isinstance(name, str) and _TAG.fullmatch(name) and ".." not in name and not name.endswith(".lock")
-    if not is_plain or name in ("main", "HEAD") or is_revision(str(name)):
+    if not is_plain or name in ("main", "HEAD") or _COMMIT.fullmatch(str(name)):
         raise UsageError(
             f"{name!r} cannot name a tag. Use letters, digits and _, with . or - between them, as in v1.0, "
             "and not main or a revision."

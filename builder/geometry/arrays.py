@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from .arguments import Arguments
-from .keys import Key, role_name
+from .arguments import Arguments, Key, role_name
 
 Arrays = dict[Key, np.ndarray]  # A view has no entry for a field that it lacks.
+SIDE_OF_SCALE_1 = 200  # In pixels, for `box_scale`.
 Size = tuple[int, int]  # Height and width.
 
 
@@ -60,6 +60,10 @@ def looks_like_depth(column: np.ndarray) -> bool:
 
 def corners(geometry: Arguments, arrays: Arrays) -> np.ndarray:
     """The boxes as (instances, 4): left, top, right, bottom."""
+    if "box_center" in arrays and "box_scale" in arrays and arrays["box_center"].size:
+        centers = arrays["box_center"].reshape(-1, 2).astype(float)
+        half_sides = arrays["box_scale"].reshape(len(centers), -1) * (SIDE_OF_SCALE_1 / 2)
+        return np.concatenate([centers - half_sides, centers + half_sides], 1)
     if "bbox" not in arrays:
         return np.empty((0, 4))
     stored = arrays["bbox"]
@@ -70,7 +74,7 @@ def corners(geometry: Arguments, arrays: Arrays) -> np.ndarray:
 
 
 def inside(pixels: np.ndarray, size: Size, pixel_center: float, margin: float = 0) -> np.ndarray:
-    """Which pixels are on a picture of this size, or within `margin` of it."""
+    """Which pixels are on an image of this size, or within `margin` of it."""
     height, width = size
     from_corner = pixels + (0.5 - pixel_center)
     return np.asarray(((from_corner >= -margin) & (from_corner <= (width + margin, height + margin))).all(-1))
@@ -78,7 +82,7 @@ def inside(pixels: np.ndarray, size: Size, pixel_center: float, margin: float = 
 
 def instance_count(arrays: Arrays) -> int | None:
     """The length of the axis for instances, if the keypoints or boxes have one."""
-    for role, ndim in (("keypoints2d", 3), ("keypoints3d", 3), ("bbox", 2), ("crowd", 1)):
+    for role, ndim in (("keypoints2d", 3), ("keypoints3d", 3), ("bbox", 2), ("box_center", 2), ("crowd", 1)):
         if role in arrays and arrays[role].ndim == ndim:
             return len(arrays[role])
     return None

@@ -8,7 +8,7 @@ from ..errors import UsageError
 from . import rotations
 from .arguments import Arguments
 from .arrays import Arrays, keypoints
-from .lenses import PINHOLE, Lens
+from .lenses import PINHOLE, AnyLens, Fisheye, Lens
 
 # For each convention, the signs that take its camera space to OpenCV's.
 AXES = {"opencv": (1, 1, 1), "opengl": (1, -1, -1), "pytorch3d": (-1, -1, 1)}
@@ -33,8 +33,18 @@ def is_intrinsic(K: np.ndarray | None) -> bool:
     return bool(K[0, 0] > 0 and K[1, 1] > 0 and np.allclose([K[1, 0], *K[2]], [0, 0, 0, 1], atol=1e-6))
 
 
-def lens_of(arrays: Arrays) -> Lens:
-    return Lens(*arrays["distortion"].ravel().tolist()) if "distortion" in arrays else PINHOLE
+def lens_of(geometry: Arguments, arrays: Arrays) -> AnyLens:
+    coefficients = arrays["distortion"].ravel().tolist() if "distortion" in arrays else []
+    if geometry.lens == "fisheye":
+        return Fisheye(*coefficients)
+    return Lens(*coefficients) if coefficients else PINHOLE
+
+
+class Intrinsics(NamedTuple):
+    """The arrays that hold a view's intrinsics, if it has any, and their geometry."""
+
+    geometry: Arguments
+    arrays: Arrays
 
 
 def split_extrinsics(geometry: Arguments, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -53,7 +63,7 @@ class Camera(NamedTuple):
     K: np.ndarray | None
     R: np.ndarray
     t: np.ndarray
-    lens: Lens
+    lens: AnyLens
 
     @classmethod
     def of(cls, geometry: Arguments, arrays: Arrays) -> "Camera":
@@ -68,12 +78,12 @@ class Camera(NamedTuple):
         if geometry.direction == "camera_to_world":
             R, t = R.T, -R.T @ t
         signs = np.array(AXES[geometry.axes], float)
-        return cls(intrinsics(arrays), signs[:, None] * R, signs * t, lens_of(arrays))
+        return cls(intrinsics(arrays), signs[:, None] * R, signs * t, lens_of(geometry, arrays))
 
     @classmethod
-    def at_origin(cls, arrays: Arrays) -> "Camera":
+    def at_origin(cls, geometry: Arguments, arrays: Arrays) -> "Camera":
         """The intrinsics and the lens alone."""
-        return cls(intrinsics(arrays), _IDENTITY, _ORIGIN, lens_of(arrays))
+        return cls(intrinsics(arrays), _IDENTITY, _ORIGIN, lens_of(geometry, arrays))
 
     def from_world(self, points: np.ndarray) -> np.ndarray:
         return np.asarray(points @ self.R.T + self.t)

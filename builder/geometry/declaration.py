@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,8 @@ import numpy as np
 
 from ..codecs.fields import pick
 from ..errors import UsageError, abbreviate, one_of
-from . import bodies, cameras, roles, shapes
-from .arguments import Arguments, FieldPairs
-from .keys import Item, Key, role_name
+from . import bodies, cameras, roles, shapes, skeletons
+from .arguments import BODY_PARTS, ORIGIN, Arguments, HashableDict, Item, Key, role_name
 from .roles import ROLES
 
 CHOICES: dict[str, tuple[Any, ...]] = {
@@ -27,6 +27,9 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "third_column": (None, "visibility", "depth"),
     "normal_axes": (None, *cameras.AXES),
     "body_mirror": tuple(bodies.MIRRORS),
+    "body_model": (None, *bodies.MODELS),
+    "lens": ("pinhole", "fisheye"),
+    "tracks": (False, True),
 }
 
 
@@ -37,10 +40,10 @@ class Geometry(Arguments):
     A role names a field, such as "rgb" or "npz.K". Every argument is optional.
 
     Args:
-        image: The picture that is drawn on and exported.
-        masks: Pictures of ids, in which 0 is the background.
+        image: The image that is drawn on and exported.
+        masks: Images of ids, in which 0 is the background.
         depth: A depth map.
-        images: More pictures that are interpolated, such as albedo.
+        images: More images that are interpolated, such as albedo.
         normals: Normal maps, in camera space.
         K: The intrinsic matrix.
         focal: The focal length in pixels. With `center`, it takes the place of `K`.
@@ -55,13 +58,19 @@ class Geometry(Arguments):
         points2d: More points in pixels, such as face landmarks.
         points3d: More points in the frame of `keypoints3d`, such as vertices.
         bbox: The box of each instance.
+        box_center: The centre of each instance's box. With `box_scale`, it takes the place of `bbox`.
+        box_scale: The side of the box over 200, as in SPIN's tables.
+        body_model: "smpl", "smplh", "smplx", "mano" or "smal". It brings the pairs and the mirror's axis.
         body_orient: The global rotation of a body model, in the frame of `keypoints3d`.
-        body_pose: The rotations of its joints, without the root's.
+        body_pose: The rotations of its joints, without the root's. With `body_model`, it may be the whole vector.
+        body_parts: The fields of the "left_hand", the "right_hand", the "jaw", the "left_eye" and the "right_eye".
         body_translation: Its translation.
-        body_root: The root's number or name among the keypoints, or a field with its rest position.
+        body_root: The root's number or name among the keypoints, or a field with its rest position. "origin" for a body
+            that turns about the origin, as EasyMocap's does.
         crowd: True for each instance that is a crowd.
         per_instance: Other fields with an item for each instance.
         unchanged: Fields that look geometric, but that a crop rightly leaves alone.
+        lens: "pinhole", or "fisheye", for which `distortion` is OpenCV's k1 to k4.
         axes: Those of camera space: "opencv", "opengl" or "pytorch3d".
         direction: Of the extrinsics: "world_to_camera" or "camera_to_world".
         row_vectors: Whether R acts as `X R`. By default it does only for PyTorch3D's axes.
@@ -74,21 +83,26 @@ class Geometry(Arguments):
             visibility, and `check` and `crop` object if it looks like none.
         normal_axes: The axes of the normal maps, if they are not `axes`.
         body_mirror: The axis of the body model that leads from right to left: "x" for SMPL, "y" for SMAL.
-        joints: The names of the keypoints.
+        joints: The names of the keypoints, or that of a skeleton such as "coco", which brings its bones and pairs.
         bones: Pairs of joints, by name or by number from 0.
         flip_pairs: The joints that a mirror swaps. None means not known, and [] that no joint has a twin.
         pairs: For other fields, what a mirror swaps: their items from 0, or the ids of a mask.
         tolerance: How many pixels a keypoint may be off, for `check` and the viewer. The default is 1.
+        tracks: The keypoints follow individuals through a recording, with the outliers of a tracker. A view is then
+            judged by its median joint, not its worst, and an individual with no position in a row is no instance there.
 
     Raises:
         UsageError: An argument is of the wrong kind, or contradicts another.
     """
 
     def __post_init__(self) -> None:
+        if isinstance(self.body_model, str):
+            self._set("body_model", re.sub(r"[\W_]", "", self.body_model.lower()))
         for name, choices in CHOICES.items():
             one_of(name, getattr(self, name), choices)
         self._settle_numbers()
         self._settle_skeleton()
+        self._settle_body()
         self._settle_roles()
         self._settle_pairs()
 
@@ -109,6 +123,12 @@ class Geometry(Arguments):
             self._set("tolerance", float(self.tolerance))
 
     def _settle_skeleton(self) -> None:
+        if isinstance(self.joints, str):
+            skeleton = skeletons.named(self.joints)
+            self._set("joints", skeleton.joints)
+            self._set("bones", _items("bones", self.bones) or skeleton.bones)
+            if self.flip_pairs is None:
+                self._set("flip_pairs", skeleton.flip_pairs)
         joints = _texts("joints", self.joints)
         self._set("joints", joints)
         self._set("bones", _pairs("bones", self.bones, joints))
@@ -121,6 +141,15 @@ class Geometry(Arguments):
             if isinstance(root, bool) or not _is_index(root, len(joints)):
                 raise UsageError(f"body_root is {root!r}, but must be a joint's name or its number from 0, or a field.")
             self._set("body_root", int(root))
+
+    def _settle_body(self) -> None:
+        if not isinstance(self.body_parts, Mapping) or not set(self.body_parts) <= set(BODY_PARTS):
+            raise UsageError(f"body_parts maps {', '.join(BODY_PARTS)} to their fields, and is {self.body_parts!r}.")
+        self._set("body_parts", HashableDict(self.body_parts))
+        if self.body_model == "smal":
+            self._set("body_mirror", "y")
+        elif self.body_model and self.body_mirror != "x":
+            raise UsageError(f"{self.body_model} has its left and right along x. Leave out body_mirror.")
 
     def _settle_roles(self) -> None:
         for role in ROLES.values():
@@ -143,12 +172,14 @@ class Geometry(Arguments):
             raise UsageError("Give either K, or focal and center.")
         if bool(self.focal) != bool(self.center):
             raise UsageError("focal and center take the place of K together. Give both.")
+        if bool(self.box_center) != bool(self.box_scale) or (self.bbox and self.box_center):
+            raise UsageError("Give either bbox, or both box_center and box_scale.")
 
     def _settle_pairs(self) -> None:
         if not isinstance(self.pairs, Mapping):
             raise UsageError(f"pairs maps fields to lists of pairs, as in {{'seg': [(3, 4)]}}, not {self.pairs!r}.")
         swaps = {field: roles.of(key).swaps for key, field in self.fields().items()}
-        settled = FieldPairs()
+        settled = HashableDict()
         for field, given in self.pairs.items():
             if not swaps.get(field):
                 raise UsageError(
@@ -173,7 +204,7 @@ class Geometry(Arguments):
             row: A view, pose or clip with the fields that this geometry names, as stored or cropped.
 
         Returns:
-            The pixels as (J, 2), after an axis for views or frames and one for instances if the row has those. A joint
+            The pixels as (J, 2), after axes for frames, views and instances if the row has those. A joint
             is NaN if it has no position, is behind the camera, or is outside what the lens covers.
 
         Raises:
@@ -182,15 +213,16 @@ class Geometry(Arguments):
         if not self.keypoints3d or not self.has_intrinsics:
             raise UsageError("project needs the roles keypoints3d, and K or focal and center.")
         needed: dict[Key, str] = {key: field for key, field in self.fields().items() if key in roles.KEYPOINT_ROLES}
-        items = row.get("views", row.get("frames"))
-        if type(items) is not list:
+        is_clip = type(row.get("frames")) is list and all(type(frame) is int for frame in row["frames"])
+        axis = "frames" if is_clip else "views"
+        if type(row.get(axis)) is not list:
             return self._project_view(row, needed)
-        # In a pose row, a column is a plain list if it has an item for each view.
-        views = [
-            {name: value[at] if type(value) is list else value for name, value in row.items()}
-            for at in range(len(items))
-        ]
-        return np.stack([self._project_view(view, needed) for view in views])
+        # A column is a plain list if it has an item for each frame or view. The views of a clip hold for all frames.
+        lists = [name for name, value in row.items() if type(value) is list and name not in ("frames", "views")]
+        items = [{**row, **{name: row[name][at] for name in lists}, axis: None} for at in range(len(row[axis]))]
+        if axis == "frames" and "views" in row:
+            return np.stack(list(map(self.project, items)))
+        return np.stack([self._project_view(item, needed) for item in items])
 
     def _project_view(self, row: Mapping[str, Any], fields: Mapping[Key, str]) -> np.ndarray:
         arrays = shapes.shaped(self, {key: pick(dict(row), field) for key, field in fields.items()}, set())
@@ -205,10 +237,10 @@ class Geometry(Arguments):
         """The field of each role that is set. The fields of a role that takes a list are under (role, number)."""
         fields: dict[Key, str] = {}
         for role in ROLES.values():
-            value = getattr(self, role.name)
+            value = self.argument(role.name)
             if role.takes_list:
                 fields |= {Item(role.name, number): field for number, field in enumerate(value)}
-            elif value is not None and not (role.name == "body_root" and isinstance(value, int)):
+            elif value is not None and not (role.name == "body_root" and _is_no_field(value)):
                 fields[role.name] = value
         return fields
 
@@ -218,7 +250,11 @@ class Geometry(Arguments):
         for role in ROLES.values():
             named = [field for key, field in fields.items() if role_name(key) == role.name]
             changes[role.name] = named if role.takes_list else next(iter(named), None)
-        if isinstance(self.body_root, int) and "body_root" not in fields:
+        parts = {part: changes.pop(part) for part in BODY_PARTS}
+        changes["body_parts"] = {part: field for part, field in parts.items() if field}
+        if not (changes["box_center"] and changes["box_scale"]):
+            changes["box_center"] = changes["box_scale"] = None
+        if _is_no_field(self.body_root) and "body_root" not in fields:
             changes["body_root"] = self.body_root
         if not (changes["focal"] and changes["center"]):
             changes["focal"] = changes["center"] = None
@@ -259,8 +295,9 @@ class Geometry(Arguments):
             "axes": is_posed or self.points == "camera" or self.normals,
             "direction": is_posed,
             "row_vectors": is_posed and self.row_vectors is not None,
+            "lens": self.has_lens,
             "points": self.keypoints3d or self.points3d or has_body,
-            "pixel_center": self.has_intrinsics or self.keypoints2d or self.points2d or self.bbox,
+            "pixel_center": self.has_intrinsics or self.keypoints2d or self.points2d or self.has_boxes,
             "depth_kind": self.depth,
             "depth_scale": self.depth,
             "bbox_format": self.bbox,
@@ -274,13 +311,14 @@ class Geometry(Arguments):
         """The arguments that both set, and not alike. Poses with two such geometries cannot be in one set."""
         ours = dict(dataclasses.replace(self, row_vectors=self.on_row_vectors).described())
         theirs = dict(dataclasses.replace(other, row_vectors=other.on_row_vectors).described())
+        ours.pop("per_instance", None)  # These lists are joined, since a field in one says nothing about the others.
         return [name for name, text in ours.items() if theirs.get(name, text) != text]
 
     def merged_into(self, stored: "Geometry") -> "Geometry":
         """A stored geometry with what this one adds to it. The two must have no `differences`."""
         added = {name: getattr(self, name) for name, _ in self.described()}
-        if stored.flip_pairs is None:
-            added["flip_pairs"] = self.flip_pairs
+        added["flip_pairs"] = self.flip_pairs if stored.flip_pairs is None else stored.flip_pairs
+        added["per_instance"] = list(dict.fromkeys([*stored.per_instance, *self.per_instance]))
         return dataclasses.replace(stored, **added)
 
 
@@ -288,6 +326,10 @@ def checked(geometry: Any) -> Geometry:
     if not isinstance(geometry, Geometry):
         raise UsageError(f"geometry must be a ps.Geometry, and this is a {type(geometry).__name__}.")
     return geometry
+
+
+def _is_no_field(body_root: object) -> bool:
+    return isinstance(body_root, int) or body_root == ORIGIN
 
 
 def _as_json(value: Any) -> Any:

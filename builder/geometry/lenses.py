@@ -1,4 +1,4 @@
-"""OpenCV's model of lens distortion, on points in the plane z = 1."""
+"""OpenCV's two models of lens distortion, on points in the plane z = 1."""
 
 import functools
 import math
@@ -107,6 +107,41 @@ class Lens(NamedTuple):
         )
 
 
+class Fisheye(NamedTuple):
+    """The model of `cv2.fisheye`: the radius is a polynomial in the angle between a ray and the axis."""
+
+    k1: float = 0
+    k2: float = 0
+    k3: float = 0
+    k4: float = 0
+
+    @property
+    def distorts(self) -> bool:
+        return True
+
+    def radius(self, angles: np.ndarray) -> np.ndarray:
+        squares = angles**2
+        return np.asarray(angles * np.polyval([self.k4, self.k3, self.k2, self.k1, 1], squares))
+
+    def distort(self, points: np.ndarray) -> np.ndarray:
+        lengths = np.maximum(np.linalg.norm(points, axis=-1, keepdims=True), 1e-12)
+        return np.asarray(points * self.radius(np.arctan(lengths)) / lengths)
+
+    def undistort(self, points: np.ndarray) -> np.ndarray:
+        """Return the inverse of `distort`, or NaN for a point that no ray in front of the camera leads to."""
+        known_angles, radii = _angle_table(self)
+        lengths = np.maximum(np.linalg.norm(points, axis=-1, keepdims=True), 1e-12)
+        angles = np.interp(lengths, radii, known_angles, right=np.nan)
+        for _ in range(4):  # Newton's method, from a start that is nearly right.
+            slopes = np.polyval([9 * self.k4, 7 * self.k3, 5 * self.k2, 3 * self.k1, 1], angles**2)
+            angles = angles - (self.radius(angles) - lengths) / slopes
+        return np.asarray(points * np.tan(angles) / lengths)
+
+    def covers(self, points: np.ndarray) -> np.ndarray:
+        return np.asarray(np.arctan(np.linalg.norm(points, axis=-1)) <= _angle_table(self)[0][-1])
+
+
+AnyLens = Lens | Fisheye
 PINHOLE = Lens()
 
 
@@ -129,3 +164,13 @@ def _radial_table(lens: Lens) -> tuple[np.ndarray, np.ndarray]:
         turning_points = np.flatnonzero(~(np.diff(distorted) > 0))
     end = turning_points[0] + 1 if len(turning_points) else len(radii)
     return radii[:end], distorted[:end]
+
+
+@functools.lru_cache(maxsize=256)
+def _angle_table(lens: Fisheye) -> tuple[np.ndarray, np.ndarray]:
+    """Angles and their radii, for as long as those grow."""
+    angles = np.linspace(0, math.radians(89.99), 2048)
+    radii = lens.radius(angles)
+    turning_points = np.flatnonzero(~(np.diff(radii) > 0))
+    end = max(turning_points[0], 1) if len(turning_points) else len(radii)
+    return angles[:end], radii[:end]

@@ -12,13 +12,13 @@ from typing import Any, Literal
 import numpy as np
 
 from . import bodies
+from .arguments import BODY_PARTS, ORIGIN, Key, role_name
 from .arrays import Arrays
 from .cameras import LENS_ROLES, POSE_ROLES
 from .check import role_checks
 from .check.role_checks import Faults, Inspection
 from .crop import moves
 from .crop.moves import Move
-from .keys import Key, role_name
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Role:
     shapes: str | None = None  # A regular expression for the lengths of the axes, joined by commas. None is any value.
     shapes_text: str = ""  # The same for a message.
     takes_list: bool = False
-    is_picture: bool = False
+    is_image: bool = False
     # Whether the first axis of a stored array counts instances. None if it never does.
     has_instances: Callable[[np.ndarray, Arrays], bool] | None = None
     empty_shape: tuple[int, ...] = (0,)  # What [] stands for in JSON.
@@ -61,11 +61,16 @@ def _visible_has_instances(stored: np.ndarray, arrays: Arrays) -> bool:
     return stored.ndim >= 2 or not stored.size
 
 
+def _scale_has_instances(stored: np.ndarray, arrays: Arrays) -> bool:
+    return stored.ndim > 0 and arrays.get("box_center", stored).ndim == 2
+
+
 # All that 2D keypoints are made of, where they are projected.
 KEYPOINT_ROLES = ("keypoints2d", "visible", "keypoints3d", *LENS_ROLES, *POSE_ROLES)
-_COUNTING_ROLES = ("keypoints2d", "keypoints3d", "bbox", "crowd", "body_translation")
+BOX_ROLES = ("bbox", "box_center", "box_scale")
+_COUNTING_ROLES = ("keypoints2d", "keypoints3d", *BOX_ROLES, "crowd", "body_translation")
 
-_PICTURE = r"\d+,\d+(,\d+)?", "(height, width) or (height, width, channels)"
+_IMAGE = r"\d+,\d+(,\d+)?", "(height, width) or (height, width, channels)"
 _POINTS_2D = r"(\d+,)?\d+,[23]", "(joints, 2), or (joints, 3) with a visibility"
 _POINTS_3D = r"(\d+,)?\d+,[34]", "(joints, 3), or (joints, 4) with a visibility"
 _MATRIX, _VECTOR = r"(1,)?3,3|9", r"3|3,1|1,3"
@@ -75,26 +80,26 @@ _BODY_NAMES = r"smpl|mano|smal|body|global|root"
 _TABLE = (
     Role(
         "image",
-        *_PICTURE,
-        is_picture=True,
+        *_IMAGE,
+        is_image=True,
         move=moves.image,
         names=r"(^|\.)(rgba?|images?|img|colou?r|photo|frame|png|jpe?g)$",
     ),
     Role(
         "masks",
-        *_PICTURE,
+        *_IMAGE,
         takes_list=True,
-        is_picture=True,
+        is_image=True,
         move=moves.mask,
         swaps="ids",
         names=r"seg|mask|silhouette",
     ),
-    Role("depth", r"\d+,\d+(,1)?", "(height, width)", is_picture=True, move=moves.depth_map, names=r"depth"),
+    Role("depth", r"\d+,\d+(,1)?", "(height, width)", is_image=True, move=moves.depth_map, names=r"depth"),
     Role(
         "images",
-        *_PICTURE,
+        *_IMAGE,
         takes_list=True,
-        is_picture=True,
+        is_image=True,
         move=moves.image,
         names=r"albedo|diffuse|shading|infrared|thermal|background|(^|[._])(n?ir|rgba?)($|_)",
     ),
@@ -103,7 +108,7 @@ _TABLE = (
         r"\d+,\d+,[34]",
         "(height, width, 3)",
         takes_list=True,
-        is_picture=True,
+        is_image=True,
         move=moves.normal_map,
         check=role_checks.normal_map,
         names=r"normal(?!i[sz])|nrm",
@@ -114,7 +119,7 @@ _TABLE = (
         "(3, 3)",
         move=moves.intrinsic_matrix,
         check=role_checks.intrinsic_matrix,
-        names=r"(^|[._])k$|intrin|cam(era)?_?mat|calib",
+        names=r"(^|[._])k$|intrin|cam(era)?_?mat|calib|cam_?int|in_mat",
     ),
     Role(
         "focal",
@@ -179,7 +184,7 @@ _TABLE = (
         swaps="joints",
         check=role_checks.keypoints3d,
         names=rf"{_POINT_NAMES}|3d",
-        other_names=r"2d|uv|pixel",
+        other_names=r"2d|uv|pixel|^gtkps$",
     ),
     Role(
         "visible",
@@ -199,7 +204,7 @@ _TABLE = (
         empty_shape=(0, 0, 2),
         move=moves.points2d,
         swaps="items",
-        names=rf"{_POINT_NAMES}|2d|face|hand|foot|contour|outline|polygon",
+        names=rf"{_POINT_NAMES}|2d|face|hand|foot|contour|outline|polygon|proj",
         other_names=r"3d|xyz|world|pose$|faces$",
     ),
     Role(
@@ -211,7 +216,7 @@ _TABLE = (
         move=moves.points3d,
         swaps="items",
         names=rf"{_POINT_NAMES}|3d|vert|mesh|cloud|marker",
-        other_names=r"2d|uv|pixel|faces$",
+        other_names=r"2d|uv|pixel|faces$|proj|^gtkps$",
     ),
     Role(
         "bbox",
@@ -222,6 +227,24 @@ _TABLE = (
         move=moves.boxes,
         check=role_checks.boxes,
         names=r"box",
+    ),
+    Role(
+        "box_center",
+        r"(\d+,)?2",
+        "(2,)",
+        has_instances=_with_axes(2),
+        empty_shape=(0, 2),
+        move=moves.box_center,
+        names=r"(^|\.)(b?box_?)?cent(er|re)s?$",
+    ),
+    Role(
+        "box_scale",
+        r"|\d+|\d+,[12]",
+        "one number, or (2,) for the width and the height",
+        has_instances=_scale_has_instances,
+        move=moves.box_scale,
+        move_reads=("box_center",),
+        names=r"(^|\.)(b?box_?)?scales?$",
     ),
     Role(
         "body_orient",
@@ -240,11 +263,22 @@ _TABLE = (
         "(joints, 3) as rotation vectors, the same flat, or (joints, 3, 3)",
         has_instances=bodies.has_instances,
         move=moves.body_pose,
-        move_reads=_COUNTING_ROLES,
+        move_reads=(*_COUNTING_ROLES, "body_orient"),
         swaps="items",
         check=role_checks.body_pose,
-        names=r"(^|[._])poses?$|pose_(body|hand|jaw|eye)|theta",
-        other_names=r"root_?pose|cam",
+        names=r"(^|[._])poses?$|pose_(body|hand|jaw|eye|cam|world)|theta",
+        other_names=r"root_?pose|cam(era)?_?pose|cam(era)?\.",
+    ),
+    *(
+        Role(
+            part,
+            r"(\d+,)?(\d+,3(,3)?|\d+)",
+            "rotation vectors or matrices, as body_pose has them",
+            has_instances=bodies.has_instances,
+            move=moves.body_part,
+            move_reads=(*_COUNTING_ROLES, *BODY_PARTS),
+        )
+        for part in BODY_PARTS
     ),
     Role(
         "body_translation",
@@ -263,7 +297,7 @@ _TABLE = (
     Role("unchanged", takes_list=True),
 )
 ROLES = {role.name: role for role in _TABLE}
-PICTURES = tuple(role.name for role in _TABLE if role.is_picture)
+IMAGE_ROLES = tuple(role.name for role in _TABLE if role.is_image)
 WITH_INSTANCES = tuple(role.name for role in _TABLE if role.has_instances)
 
 
@@ -279,7 +313,7 @@ def move_all(key: Key, moves: Iterable[Move]) -> None:
     for move in moves:
         stored = move.arrays[key]
         new = role.move(move, key, stored)
-        if not role.is_picture:
+        if not role.is_image:
             if new.shape != stored.shape:
                 new = new.reshape(stored.shape)
             if new.dtype is not stored.dtype and stored.dtype.kind == "f":
@@ -303,7 +337,7 @@ def in_columns(geometry: Mapping[str, Any], columns: Mapping[str, str]) -> tuple
     kept, lacking = dict(geometry), []
     for role in _TABLE:
         value = geometry.get(role.name)
-        if not value or isinstance(value, int):
+        if not value or isinstance(value, int) or (role.name, value) == ("body_root", ORIGIN):
             continue
         new_names = {field: renamed(field) for field in (value if role.takes_list else [value])}
         lacking += [field for field, name in new_names.items() if name is None]
@@ -312,6 +346,10 @@ def in_columns(geometry: Mapping[str, Any], columns: Mapping[str, str]) -> tuple
             kept[role.name] = names if role.takes_list else names[0]
         else:
             del kept[role.name]
+    parts = kept.pop("body_parts", {})
+    lacking += [field for field in parts.values() if renamed(field) is None]
+    if any(map(renamed, parts.values())):
+        kept["body_parts"] = {part: renamed(field) for part, field in parts.items() if renamed(field)}
     pairs = {name: pairs for field, pairs in kept.pop("pairs", {}).items() if (name := renamed(field))}
     if pairs:
         kept["pairs"] = pairs

@@ -7,17 +7,16 @@ import numpy as np
 
 from ..errors import UsageError
 from . import bodies, roles
-from .arguments import Arguments
+from .arguments import Arguments, Key
 from .arrays import Arrays, Size
-from .crop.images import LazyPicture
-from .keys import Key
+from .crop.images import LazyImage
 from .roles import Role
 
 _MOST_REMEMBERED = 4096
 
 
 def shaped(geometry: Arguments, values: Mapping[Key, Any], passed: set[Any]) -> Arrays:
-    """The values as arrays, but for a `LazyPicture`, which stays one.
+    """The values as arrays, but for a `LazyImage`, which stays one.
 
     `passed` remembers the shapes that fit, so that each kind of view is tested once.
     """
@@ -27,11 +26,11 @@ def shaped(geometry: Arguments, values: Mapping[Key, Any], passed: set[Any]) -> 
         role = roles.of(key)
         if value is None or role.shapes is None:
             continue
-        if type(value) is not np.ndarray and not isinstance(value, LazyPicture):
+        if type(value) is not np.ndarray and not isinstance(value, LazyImage):
             value = as_array(role, value)
         arrays[key] = value
         # Photos come in all sizes, and any size fits.
-        shape = (len(value.shape), value.shape[2:]) if role.is_picture else value.shape
+        shape = (len(value.shape), value.shape[2:]) if role.is_image else value.shape
         listed_forms.append((key, shape, value.dtype))
     forms = tuple(listed_forms)
     if forms not in passed:
@@ -57,13 +56,13 @@ def fits(role: Role, array: np.ndarray) -> bool:
     return array.dtype.kind in "biuf" and role.fits(array.shape)
 
 
-def picture_sizes(arrays: Arrays) -> dict[Key, Size]:
-    return {key: (array.shape[0], array.shape[1]) for key, array in arrays.items() if roles.of(key).is_picture}
+def image_sizes(arrays: Arrays) -> dict[Key, Size]:
+    return {key: (array.shape[0], array.shape[1]) for key, array in arrays.items() if roles.of(key).is_image}
 
 
 def size_of(arrays: Arrays) -> Size | None:
-    """The height and width of the image, or else of the first other picture."""
-    return next(iter(picture_sizes(arrays).values()), None)
+    """The height and width of the image, or else of the first other image."""
+    return next(iter(image_sizes(arrays).values()), None)
 
 
 def with_instances(arrays: Arrays) -> Arrays:
@@ -77,6 +76,8 @@ def with_instances(arrays: Arrays) -> Arrays:
 
 
 def _check(geometry: Arguments, arrays: Arrays) -> None:
+    if geometry.lens == "fisheye" and "distortion" in arrays and arrays["distortion"].size != 4:
+        raise UsageError(f"{geometry.distortion} has {arrays['distortion'].size} numbers, and a fisheye has k1 to k4.")
     for key, array in arrays.items():
         role = roles.of(key)
         if not fits(role, array):
@@ -101,6 +102,10 @@ def _check_joints(geometry: Arguments, arrays: Arrays) -> None:
     instances = {role: shape[:-1] for role, shape in joints.items()}
     if "bbox" in arrays:
         instances["bbox"] = arrays["bbox"].shape[:-1]
+    if "box_center" in arrays:
+        instances["box_center"] = arrays["box_center"].shape[:-1]
+        if "box_scale" in arrays and 2 * arrays["box_scale"].size not in np.multiply(arrays["box_center"].size, (1, 2)):
+            raise UsageError(f"{geometry.box_scale} must have one or two numbers for each of {geometry.box_center}.")
     if "crowd" in arrays:
         instances["crowd"] = arrays["crowd"].shape
     instance_counts = {shape[0] if shape else 1 for shape in instances.values()}
@@ -135,6 +140,8 @@ def _check_instances(geometry: Arguments, arrays: Arrays) -> None:
 
 def _check_pairs(geometry: Arguments, key: Key, arrays: Arrays) -> None:
     role, array = roles.of(key), arrays[key]
+    if key == "body_pose" and geometry.body_model:
+        bodies.pose_layout(geometry, arrays)  # It raises if the model has no such vector.
     if role.swaps not in ("items", "ids"):
         return
     largest = max(map(max, geometry.pairs_of(key) or ()), default=-1)

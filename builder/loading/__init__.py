@@ -1,1 +1,1 @@
-"""The path that published loading scripts import the builder from."""
+"""Rows for training: the `datasets` builder, `Sampler` and `Loader`."""

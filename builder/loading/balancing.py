@@ -9,8 +9,8 @@ import numpy as np
 from ..errors import UsageError, abbreviate
 from ..read import queries
 from ..read.rows import shuffling
+from ..read.rows.options import Skipper
 from ..read.rows.row_table import RowTable
-from ..read.rows.skipping import Skipper
 
 
 class Balance:

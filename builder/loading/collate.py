@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import PIL.Image
 
 from ..errors import UsageError
 from ..format.layouts import RESERVED
@@ -20,9 +21,9 @@ def collate(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Stack view rows, pose rows or clips, padding missing views and files with zeros. No dtype changes.
 
     Returns:
-        The batch. Arrays are tensors if torch has been imported. Text, and arrays whose shapes or dtypes differ, stay
-        lists. `batch["present"][name]` tells what is real: it has the shape (rows,), or (rows, views) for a pose's
-        lists, and there is one for each column and each key, as "npz" and "npz.K".
+        The batch. Arrays and PIL images are tensors if torch has been imported. Text, and arrays whose shapes or dtypes
+        differ, stay lists. `batch["present"][name]` tells what is real: it has the shape (rows,), or (rows, views) for
+        a pose's lists, and there is one for each column and each key, as "npz" and "npz.K".
 
     Raises:
         UsageError: A row is no dict, or has a column called "present".
@@ -110,12 +111,20 @@ def stack(rows: Sequence[dict[str, Any]], allocate: Allocate, slots: Slots | Non
     present: dict[str, Any] = {}
     counts = list(map(_item_count, rows))
     widest = max(counts, default=0)
+    are_clips_of_poses = all(type(row.get("views")) is type(row.get("frames")) is list for row in rows)
+    view_counts = [len(row["views"]) for row in rows] if are_clips_of_poses else []
     for name in dict.fromkeys(name for row in rows for name in row):
         values = [row.get(name) for row in rows]
         shape: tuple[int, ...] = (len(rows),)
-        if widest and _has_item_lists(values, counts):
+        if name == "views" and view_counts:
+            values, shape = _padded_and_flat(values, max(view_counts)), (len(rows), max(view_counts))
+        elif widest and _has_item_lists(values, counts):
+            has_view_lists = view_counts and name != "frames" and _has_view_lists(values, view_counts)
             values = _padded_and_flat(values, widest)
             shape = (len(rows), widest)
+            if has_view_lists:
+                values = _padded_and_flat([of_frame or [] for of_frame in values], max(view_counts))
+                shape = (*shape, max(view_counts))
         filled = slots.filled_by(values) if slots else None
         if filled is None:
             batch[name] = _stack_field(name, values, shape, present, allocate)
@@ -128,13 +137,19 @@ def stack(rows: Sequence[dict[str, Any]], allocate: Allocate, slots: Slots | Non
 
 def _item_count(row: dict[str, Any]) -> int:
     """The views of a pose row, or the frames of a clip. Rows come without their table, and may be a transform's."""
-    items = row.get("views", row.get("frames"))
+    items = row["frames"] if type(row.get("frames")) is list else row.get("views")
     return len(items) if type(items) is list else 0
 
 
 def _has_item_lists(values: list[Any], counts: list[int]) -> bool:
     """A list that all views share is a `SharedList`, and so is not taken for one of these, whatever its length."""
     return all(type(value) is list and len(value) == count for value, count in zip(values, counts, strict=True))
+
+
+def _has_view_lists(values: list[Any], view_counts: list[int]) -> bool:
+    return all(
+        _has_item_lists(frames, [count] * len(frames)) for frames, count in zip(values, view_counts, strict=True)
+    )
 
 
 def _padded_and_flat(lists: list[Any], width: int) -> list[Any]:
@@ -154,6 +169,10 @@ def _stack_field(
     present[name] = np.array([value is not None for value in values]).reshape(shape)
     real = [value for value in values if value is not None]
     torch = sys.modules.get("torch")
+    are_images = all(isinstance(value, PIL.Image.Image) for value in real)
+    if are_images and len({(image.size, image.mode) for image in real}) == 1:
+        values = [None if value is None else np.asarray(value) for value in values]
+        real = [value for value in values if value is not None]
     if real and all(isinstance(value, dict) for value in real):
         stacked = {}
         for key in dict.fromkeys(key for value in real for key in value):
@@ -167,9 +186,9 @@ def _stack_field(
     elif real and torch and all(isinstance(value, torch.Tensor) for value in real) and _are_alike(real):
         tensors = [torch.zeros_like(real[0]) if value is None else value for value in values]
         return torch.stack(tensors).reshape(*shape, *real[0].shape)
-    if len(shape) == 1:
-        return values
-    return [values[start : start + shape[1]] for start in range(0, len(values), shape[1])]
+    for length in reversed(shape[1:]):
+        values = [values[start : start + length] for start in range(0, len(values), length)]
+    return values
 
 
 def _are_alike(arrays: list[Any]) -> bool:

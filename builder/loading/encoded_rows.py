@@ -2,23 +2,24 @@
 
 import contextlib
 import enum
+import io
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
+import PIL.Image
 
 from .. import limits
-from ..codecs import images, registry
+from ..codecs import images, jpeg, pillow, png, registry
 from ..codecs.fields import UNREADABLE
-from ..errors import LimitError, UsageError, abbreviate
+from ..errors import DecodeError, LimitError, UsageError, abbreviate
 from ..format import arrow_types
 from ..read import decoding
 from ..read.decoding import OpenFiles
-from ..read.rows.columns import Column
-from ..read.rows.locations import Fetch, Location, Member, Row
+from ..read.rows.columns import Column, Fetch, Location, Member, Row, SharedList
 from ..read.rows.row_table import RowTable
 from ..shards.shard import DATA_FAULTS
-from . import pil_images
 from .features import PoseMember, stored
 
 _JSON_TYPES = {"str": "string", "int": "int64", "float": "float64", "bool": "bool"}
@@ -50,6 +51,7 @@ _BYTES, _VALUE, _IMAGE = _Form.BYTES, _Form.VALUE, _Form.IMAGE
 class _Encoding(NamedTuple):
     name: str
     many: bool
+    nested: bool
     form: _Form
     passes_files_on: bool  # The stored file is the value. If not, it is decoded here and its value is encoded.
     has_unreadable_files: bool
@@ -65,11 +67,11 @@ class RowEncoder:
         features = {name: _feature(_FIXED_TYPES[name]) for name in table.fixed}
         for name, column in table.columns.items():
             form, feature = _form(name, column, images == "pil" and _fits_pil(table, column), arrays)
-            features[name] = _list_of_items(feature) if column.many else feature
+            features[name] = _list_of_items(feature, column.nested) if column.many else feature
             # The parts of a concat may differ in what a column is, so each member's own column has the last word.
             is_plain = not (column.inside or column.has_own_decoders or column.computed)
             has_unreadable_files = any(field["dtype"] == UNREADABLE for field in column.fields)
-            self._encodings.append(_Encoding(name, column.many, form, is_plain, has_unreadable_files))
+            self._encodings.append(_Encoding(name, column.many, column.nested, form, is_plain, has_unreadable_files))
         self.features = datasets.Features(features)
 
     def encode(self, location: Location, fetch: Fetch) -> Row:
@@ -80,7 +82,9 @@ class RowEncoder:
             row = decoding.row(location, fetch)
             for encoding in self._encodings:
                 cell = row[encoding.name]
-                if encoding.many:
+                if encoding.nested:
+                    row[encoding.name] = [[_of_value(encoding, item) for item in views] for views in cell]
+                elif encoding.many:
                     row[encoding.name] = [_of_value(encoding, item) for item in cell]
                 else:
                     row[encoding.name] = _of_value(encoding, cell)
@@ -89,7 +93,11 @@ class RowEncoder:
         files: OpenFiles = {}
         for encoding in self._encodings:
             cell = row[encoding.name]
-            if encoding.many:
+            if encoding.nested:
+                row[encoding.name] = [
+                    [self._of_member(encoding, item, fetch, files) for item in views] for views in cell
+                ]
+            elif encoding.many:
                 row[encoding.name] = [self._of_member(encoding, item, fetch, files) for item in cell]
             else:
                 row[encoding.name] = self._of_member(encoding, cell, fetch, files)
@@ -110,17 +118,17 @@ class RowEncoder:
             decoding.parsed(member, decoding.codec_of(member).decode, data)
         path = f"{shard.folder}{shard.name}: {shard.index.names()[number]}"
         if form is _IMAGE:
-            return _image(decoding.parsed(member, pil_images.from_file, data), path)
-        if self._skipping and decoding.codec_of(member).feature == "image":
+            return _image(decoding.parsed(member, from_file, data), path)
+        if self._skipping and decoding.codec_of(member).is_image:
             decoding.parsed(member, images.check, data)
         return {"bytes": data, "path": path}
 
 
 def _of_value(encoding: _Encoding, value: Any) -> Any:
     if value is None or encoding.form is _Form.MEMBER:
-        return stored(value)
+        return stored(list(value) if type(value) is SharedList and encoding.many else value)
     if encoding.form is _Form.IMAGE:
-        return _image(pil_images.from_pixels(value), f"A {encoding.name}")
+        return _image(from_pixels(value), f"A {encoding.name}")
     if type(value) is int and not -(1 << 63) <= value < 1 << 63:
         raise UsageError(f"{encoding.name} holds {value}, which Arrow's 64 bits cannot. Load its whole file instead.")
     return _for_arrow(value, encoding.many)
@@ -138,15 +146,18 @@ def _for_arrow(value: Any, in_list: bool) -> Any:
         return {key: _for_arrow(item, in_list) for key, item in value.items()}
     if not isinstance(value, np.ndarray):
         return value
+    # Arrow takes nested lists or arrays of several axes in a column, but not both, and an empty array must be a list.
     if in_list or value.dtype.kind in "US" or not value.size:
         return value.tolist()
+    if value.ndim > 1:
+        return [_for_arrow(item, in_list) for item in value]
     return value.astype(value.dtype.newbyteorder("="))
 
 
 def _check_size(location: Location) -> None:
     for name, cell in location.row.items():
         if type(cell) is list:
-            size = sum(item.shard.index.sizes[item.number] for item in cell if type(item) is Member)
+            size = sum(item.shard.index.sizes[item.number] for item in Location({name: cell}).members())
             if size > limits.MEMBER_BYTES:
                 raise LimitError(
                     f"{location.row['key']} has {size:,} bytes of {name}, and Arrow holds {limits.MEMBER_BYTES:,} "
@@ -160,9 +171,9 @@ def _fits_pil(table: RowTable, column: Column) -> bool:
         return False
     fields = [field for field in column.fields if field["dtype"] != UNREADABLE]
     for field in fields:
-        if not pil_images.fits(field["dtype"], field["min_shape"]):
+        if not fits(field["dtype"], field["min_shape"]):
             return False
-        if not pil_images.fits(field["dtype"], field["max_shape"]):
+        if not fits(field["dtype"], field["max_shape"]):
             return False
     # The first release's schemas call 16-bit colour uint8 and give a TIFF one page, and a tar alone has no schema.
     # So the first file has a say.
@@ -172,14 +183,14 @@ def _fits_pil(table: RowTable, column: Column) -> bool:
     if column.decode and not doubtful.isdisjoint(column.codecs):
         with contextlib.suppress(*DATA_FAULTS):
             data = _first_file(table, column.stored)
-            return data is None or pil_images.fits(*images.describe(data))
+            return data is None or fits(*images.describe(data))
     return True
 
 
 def _first_file(table: RowTable, stored_column: str) -> bytes | None:
     """The first file of a column that can be had without scanning a tar."""
     for split in table.sets:
-        for shard in split.opened.shards:
+        for shard in split.shards:
             has_offsets = shard.has_index or (shard.entry and not shard.entry.compressed)
             if has_offsets and stored_column in shard.schema:
                 return shard.read(next(member for member in shard.index.column(stored_column) if member >= 0))
@@ -229,13 +240,52 @@ def _feature(arrow_type: arrow_types.Type) -> Any:
     return _list_of(_feature(arrow_type[0]))
 
 
-def _list_of_items(feature: Any) -> Any:
-    """The feature of a column that has an item for each view or frame."""
+def _list_of_items(feature: Any, nested: bool) -> Any:
+    """The feature of a column that has an item for each view or frame, or if `nested` for each view of each frame."""
     if isinstance(feature, PoseMember):
-        return PoseMember(many=True, python_paths=feature.python_paths)
-    return _list_of(feature)
+        return PoseMember(many=True, nested=nested, python_paths=feature.python_paths)
+    return _list_of(_list_of(feature)) if nested else _list_of(feature)
 
 
 def _list_of(feature: Any) -> Any:
     """In datasets 3, a Sequence of dicts would be turned into a dict of lists."""
     return [feature] if isinstance(feature, dict) else _LIST(feature)
+
+
+def fits(dtype: str, shape: Sequence[int]) -> bool:
+    """Whether a PIL image can hold such an array."""
+    if len(shape) == 2:
+        return dtype in ("bool", "uint8", "uint16", "int32", "float32")
+    return len(shape) == 3 and dtype == "uint8" and 2 <= shape[2] <= 4
+
+
+def from_file(data: bytes) -> bytes | None:
+    """None if no PIL image can hold the file's values."""
+    images.check(data)
+    if data[:3] == jpeg.START:
+        # For any image that has an orientation, `datasets` gives a copy with no format, which it saves without loss.
+        return jpeg.marked_upright(data)
+    if data[:16] == png.START and png.suits_pillow(data) and not png.is_rotated(data):
+        return data
+    pixels = images.decode(data)
+    if not isinstance(pixels, np.ndarray) or not fits(*pillow.description_of(pixels)):
+        return None
+    with contextlib.suppress(DecodeError), pillow.opened(data) as image:
+        opened = np.asarray(image)
+        if opened.dtype == pixels.dtype and np.array_equal(opened, pixels):
+            return _lossless(image.copy())  # It keeps its palette and its mode.
+    return from_pixels(pixels)
+
+
+def from_pixels(pixels: Any) -> bytes | None:
+    if isinstance(pixels, np.ndarray) and fits(*pillow.description_of(pixels)):
+        return _lossless(PIL.Image.fromarray(pixels))
+    return None
+
+
+def _lossless(image: PIL.Image.Image) -> bytes:
+    image.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    kind = "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else "TIFF"
+    file = io.BytesIO()
+    image.save(file, kind, compress_level=1)
+    return file.getvalue()

@@ -7,60 +7,79 @@ it, and iterates.
 
 import copy
 import multiprocessing
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+import uuid
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from datasets.iterable_dataset import ExamplesIterable
 
 from ..errors import UsageError
-from ..read.reader import ShardReader
-from ..read.rows.locations import Row
-from . import datasets_internals, frameworks, under_accelerate
+from ..read import frameworks
+from ..read.epochs import Epoch
+from ..read.rows.columns import Row
+from ..storage.workers import SharedIntegers
+from . import datasets_internals
+from .schedule import Schedule
 from .streams import TableStream
-from .under_accelerate import Progress
 
 Self = TypeVar("Self", bound="Examples")
+Progress = Mapping[str, int]  # The entries of a stream's state that move with each row.
+
+_BUFFERED = (
+    "A resume from this state would lose the rows in the buffer of the stream's shuffle() method. Leave that call "
+    "out, and load with ps.load_dataset(..., streaming=True, shuffle=0), which resumes exactly."
+)
+_READ_AHEAD = (
+    "Workers or accelerate read this stream, so its own state does not tell which rows your loop has had. Save the "
+    "state of torchdata's StatefulDataLoader, which accelerate uses with "
+    "DataLoaderConfiguration(use_stateful_dataloader=True, dispatch_batches=False)."
+)
 
 
-class Surroundings(NamedTuple):
-    """What a training framework does around a stream. A spawned worker cannot see it, and is told by its parent."""
+class Load:
+    """What all copies of one stream share. `datasets` copies a stream for each of its steps and passes."""
 
-    ranks: tuple[int, int] | None = None  # This process's rank, and the world size.
-    sharding_framework: str | None = None
-    lightning_epoch: int | None = None
+    def __init__(self, reader_epoch: Epoch) -> None:
+        self.name = uuid.uuid4().hex
+        self.reader_epoch = reader_epoch
+        self.first_epoch = reader_epoch.number
+        self.schedules: dict[Any, Schedule] = {}  # Each share of the rows, such as that of a node, counts its passes.
+        self.indirect_passes = SharedIntegers(0)  # It grows with each pass in a worker or under accelerate.
 
-    def now(self) -> "Surroundings":
-        """What this process can see for itself, and else what it was told."""
-        epoch = frameworks.lightning_epoch()
-        return Surroundings(
-            frameworks.torch_ranks() or self.ranks,
-            frameworks.sharding_framework() or self.sharding_framework,
-            self.lightning_epoch if epoch is None else epoch,
-        )
-
-    @property
-    def dealt_to(self) -> int:
-        """The number of ranks among which a framework deals out all that the stream gives."""
-        return self.ranks[1] if self.ranks and self.sharding_framework else 1
-
-
-class ReaderEpoch:
-    """The epoch of a stream that has not been given one.
-
-    It is that of the stream's reader, as of the load or of the caller's later `set_epoch` on it. What a sampler of
-    the same reader does meanwhile is that sampler's own affair.
-    """
-
-    def __init__(self, reader: ShardReader | None) -> None:
-        self._reader = reader
-        self.at_load = 0 if reader is None else reader.epoch
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "ReaderEpoch":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Load":
         return self
 
-    def get(self) -> int:
-        return self._reader.epoch if self._reader is not None and self._reader._has_own_epoch else self.at_load
+
+class _ExactnessCheck:
+    """An entry of a stream's state. `state_dict` copies each entry, and this one then refuses an inexact state."""
+
+    def __init__(self, load: Load, this_pass: datasets_internals.Pass | None) -> None:
+        self._load = load
+        self._is_buffered = this_pass is not None and this_pass.has_shuffle_buffer
+        self._is_read_ahead = this_pass is not None and this_pass.is_under_accelerate
+        self._is_dispatched = this_pass is not None and this_pass.is_dispatched
+        self._indirect_passes = load.indirect_passes.cells[0]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if not datasets_internals.is_saving_state():
+            return self
+        if self._is_buffered:
+            raise UsageError(_BUFFERED)
+        is_read_elsewhere = self._load.indirect_passes.cells[0] != self._indirect_passes
+        is_matched_with_batch = frameworks.is_stateful_loader_calling() and not self._is_dispatched
+        if (self._is_read_ahead or is_read_elsewhere) and not is_matched_with_batch:
+            raise UsageError(_READ_AHEAD)
+        return True
+
+
+class _PassEpoch:
+    """The epoch in a state of a pass that has not begun. datasets 3 copies that state, and saves the copy later."""
+
+    number: int | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.number if datasets_internals.is_saving_state() else self
 
 
 class Examples(ExamplesIterable):
@@ -69,24 +88,35 @@ class Examples(ExamplesIterable):
     _PROGRESS_KEYS: ClassVar[tuple[str, ...]] = ("shard_idx", "shard_example_idx")
     _state_dict: Any
 
-    def __init__(self, stream: TableStream, units: Sequence[Any], reader_epoch: ReaderEpoch) -> None:
+    def __init__(self, stream: TableStream, units: Sequence[Any], load: Load) -> None:
         super().__init__(stream.rows, {"units": list(units)})
         self._stream = stream
         self._units = units
-        self._reader_epoch = reader_epoch
-        self._surroundings = Surroundings(frameworks.torch_ranks())
-        self._epoch: int | None = None  # None until a dataset has begun a pass.
+        self._load = load
+        self._schedule = Schedule()  # A dataset's own takes its place when that begins a pass.
+        self._pass: datasets_internals.Pass | None = None
         self._nodes: int | None = None  # Among how many `datasets` splits this pass.
         self._ignores_nodes = False
-        # With dispatch_batches=False, accelerate iterates a dataset of its own, and the user holds only the original.
-        self._original_dataset: Any = None
-        self._dataset_of_accelerate: Any = None
+        self._torch_ranks_of_parent = frameworks.torch_ranks()
+        self._is_in_worker_of_accelerate = False
 
     def __getstate__(self) -> dict[str, Any]:
-        surroundings = self._surroundings.now()
-        if multiprocessing.context.get_spawning_popen() is None:  # Only a worker stays under this framework.
-            surroundings = surroundings._replace(sharding_framework=self._surroundings.sharding_framework)
-        return vars(self) | {"_surroundings": surroundings, "_original_dataset": None, "_dataset_of_accelerate": None}
+        """A spawned worker is told what only its parent can see."""
+        state = vars(self) | {"_pass": None, "_torch_ranks_of_parent": self._torch_ranks()}
+        if multiprocessing.context.get_spawning_popen() is not None:
+            state["_is_in_worker_of_accelerate"] = self._is_under_accelerate()
+        return state
+
+    def _torch_ranks(self) -> tuple[int, int] | None:
+        return frameworks.torch_ranks() or self._torch_ranks_of_parent
+
+    def _is_under_accelerate(self) -> bool:
+        return self._is_in_worker_of_accelerate or frameworks.is_accelerate_iterating()
+
+    def _ranks_of_accelerate(self) -> int:
+        """Return the number of ranks among which accelerate shards all that the stream gives."""
+        ranks = self._torch_ranks()
+        return ranks[1] if ranks and self._is_under_accelerate() else 1
 
     def __copy__(self: Self) -> Self:
         twin = object.__new__(type(self))
@@ -105,15 +135,12 @@ class Examples(ExamplesIterable):
         return self._with_units(units)
 
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "Examples":
-        if num_shards == self._surroundings.now().dealt_to > 1 and datasets_internals.is_splitting_by_node():
-            twin = self._with_units(self._units)  # The framework is about to split the rows among these very ranks.
+        if num_shards == self._ranks_of_accelerate() > 1 and datasets_internals.is_splitting_by_node():
+            twin = self._with_units(self._units)  # accelerate is about to split the rows among these very ranks.
             twin._ignores_nodes = True
             return twin
         chosen = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
-        twin = self._with_units([self._units[position] for position in chosen if position < len(self._units)])
-        if under_accelerate.is_preparing():
-            twin._original_dataset = datasets_internals.calling_dataset()
-        return twin
+        return self._with_units([self._units[position] for position in chosen if position < len(self._units)])
 
     def reshard_data_sources(self) -> "Examples":
         return self._with_units(self._units)
@@ -121,60 +148,78 @@ class Examples(ExamplesIterable):
     def _init_state_dict(self) -> dict[str, Any]:
         dataset = datasets_internals.calling_dataset()
         if dataset is not None:
-            self._begin_pass(dataset, self._surroundings.now())
-        self._state_dict = super()._init_state_dict() | {"data": self._stream.fingerprint, "draws_epoch": self._epoch}
+            self._begin_pass(datasets_internals.Pass(dataset))
+        ours = {
+            "data": self._stream.fingerprint,
+            "draws_epoch": _PassEpoch() if datasets_internals.IS_VERSION_3 else None,
+            "is_exact": _ExactnessCheck(self._load, self._pass),
+        }
+        self._state_dict = super()._init_state_dict() | ours
         return self._state_dict
 
-    def _begin_pass(self, dataset: Any, surroundings: Surroundings) -> None:
-        """Learn the epoch and the nodes, which `datasets` keeps to itself."""
-        datasets_internals.keep_rows_decoded(dataset)
-        if dataset.epoch:
-            self._epoch = dataset.epoch
-        elif surroundings.lightning_epoch is not None:
-            self._epoch = surroundings.lightning_epoch
-        elif surroundings.sharding_framework or datasets_internals.was_given_an_epoch(dataset):
-            self._epoch = 0
-        else:
-            self._epoch = self._reader_epoch.get()
-        self._nodes = None if self._ignores_nodes else datasets_internals.node_count(dataset)
-        if self._original_dataset is not None:
-            self._dataset_of_accelerate = dataset
-            datasets_internals.pass_on_loaded_state(self._original_dataset, dataset)
+    def _begin_pass(self, this_pass: datasets_internals.Pass) -> None:
+        """`datasets` also calls this when it makes a dataset, which is before any worker gets a copy."""
+        this_pass.keep_rows_decoded()
+        self._pass = this_pass
+        self._nodes = None if self._ignores_nodes else this_pass.nodes
+        schedule = self._load.schedules.setdefault(self._share(this_pass), Schedule())
+        self._schedule = this_pass.remembered(self._load.name, schedule)
+        self._schedule.torch_ranks_of_parent = self._torch_ranks()
+
+    def _share(self, this_pass: datasets_internals.Pass) -> Hashable:
+        """Return what tells apart the datasets that have different rows of this stream."""
+        return this_pass.node, this_pass.is_sliced
+
+    def _epoch(self, this_pass: datasets_internals.Pass, resumed_epoch: int | None) -> int:
+        """Return the epoch of a pass that is about to give its first row."""
+        given = this_pass.given_epoch
+        if given is not None:
+            return given if resumed_epoch is None else resumed_epoch
+        this_pass.spend_loaded_state()
+        first, name = self._load.first_epoch, this_pass.name()
+        if resumed_epoch is not None:
+            self._schedule.count_pass(name, at=resumed_epoch - first)
+            return resumed_epoch
+        if this_pass.lightning_epoch is not None:
+            # A persistent worker keeps the call stack of its first pass.
+            return this_pass.lightning_epoch + (this_pass.of_worker.lap if this_pass.of_worker else 0)
+        if self._load.reader_epoch.is_given:
+            return self._load.reader_epoch.number
+        return first + self._schedule.count_pass(name)
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         state = self._state_dict or self._init_state_dict()
-        self._check_pass(state)
-        if self._dataset_of_accelerate is not None:
-            datasets_internals.share_progress(self._original_dataset, self._dataset_of_accelerate)
+        this_pass = self._checked_pass(state)
         # A state from the middle of an epoch goes on with the order and the crops of that epoch.
         # datasets 3 may count the first rows itself, and leave our progress at the start.
         is_resumed = any(state[key] for key in self._PROGRESS_KEYS) or datasets_internals.IS_VERSION_3
-        if not is_resumed:
-            state["draws_epoch"] = self._epoch
-        rows = self._rows(state, state["draws_epoch"])
-        if under_accelerate.reads_ahead():
-            for row in under_accelerate.Lag(state, self._PROGRESS_KEYS).follow(rows):
-                yield row["key"], row
+        stored = state["draws_epoch"]
+        if isinstance(stored, _PassEpoch):
+            state["draws_epoch"] = stored.number = self._epoch(this_pass, stored.number)
         else:
-            for progress, row in rows:
-                state.update(progress)
-                yield row["key"], row
-            self._finish(state)
+            state["draws_epoch"] = self._epoch(this_pass, stored if is_resumed else None)
+        if this_pass.of_worker or this_pass.is_under_accelerate:
+            self._load.indirect_passes.cells[0] += 1
+        state["is_exact"] = _ExactnessCheck(self._load, this_pass)  # A loaded state has replaced it.
+        for progress, row in self._rows(state, state["draws_epoch"]):
+            state.update(progress)
+            yield row["key"], row
+        self._finish(state)
 
-    def _check_pass(self, state: dict[str, Any]) -> None:
-        if self._epoch is None:
+    def _checked_pass(self, state: dict[str, Any]) -> datasets_internals.Pass:
+        if self._pass is None:
             raise datasets_internals.changed("how a pass over a stream begins")
         if not self._stream.accepts(state["data"]):
             raise UsageError(
                 f"The stream's state is from other data: its fingerprint is {state['data']}, and this stream's is "
                 f"{self._stream.fingerprint}. Resume with the same shards and options, or begin a new epoch."
             )
-        surroundings = self._surroundings.now()
-        if surroundings.dealt_to > 1 and self._nodes not in (None, 1):
+        if self._ranks_of_accelerate() > 1 and self._nodes not in (None, 1):
             raise UsageError(
-                f"{surroundings.sharding_framework} deals out the stream's rows to {surroundings.dealt_to} ranks, and "
-                f"the stream gives only the share of one of {self._nodes} nodes. Leave out split_dataset_by_node."
+                f"accelerate shards the stream's rows across {self._ranks_of_accelerate()} ranks, and the stream "
+                f"gives only the share of one of {self._nodes} nodes. Leave out split_dataset_by_node."
             )
+        return self._pass
 
     def _rows(self, state: dict[str, Any], epoch: int) -> Iterator[tuple[Progress, Row]]:
         """The rows from where the state says, each with the progress after it."""

@@ -13,12 +13,13 @@ from ..errors import UsageError, abbreviate
 from ..read.reader import ShardReader
 from ..read.rows.columns import Columns
 from ..read.rows.options import READ_OPTIONS, OnBadFiles, Rows
-from ..read.rows.skeleton_rows import warn_of_mixed_joints
+from ..storage.address import Address
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
-from ..storage.source import is_hub_id, locate
-from . import slices
-from .dataset_builder import ShardBuilder
+from ..storage.source import locate
+from . import config
+from .builder import ShardBuilder
+from .dataset import PoseDataset
 
 _SCRIPT = "pose_shards.py"
 
@@ -46,6 +47,7 @@ class LoadOptions(TypedDict, total=False):
     token: str | bool | None
     storage_options: dict[str, Any] | None
     cache_dir: PathLike | None
+    cache_key: str | None
     keep_in_memory: bool | None
     num_proc: int | None
     download_mode: Any
@@ -101,6 +103,7 @@ def load_dataset(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
     cache_dir: PathLike | None = None,
+    cache_key: str | None = None,
     keep_in_memory: bool | None = None,
     num_proc: int | None = None,
     download_mode: Any = None,
@@ -128,6 +131,8 @@ def load_dataset(
         even: "pad" or "drop", as for `Sampler`.
         cache_dir: As in `datasets`, like `keep_in_memory`, `num_proc`, `download_mode`, `verification_mode`,
             `download_config`, `features` and `writer_batch_size`.
+        cache_key: Names the version of your own decoders and box function. Only with it are their rows kept in the
+            Arrow cache for later runs.
         trust_remote_code: Has no effect, since no script is run.
         **options: Further arguments of a `datasets` builder, such as `dataset_name`.
 
@@ -144,7 +149,7 @@ def load_dataset(
     def changed(*names: str) -> dict[str, Any]:
         return {key: given[key] for key in names if not _is_default(given[key], defaults.get(key))}
 
-    options |= changed(*READ_OPTIONS, "indexed", "features", "writer_batch_size")
+    options |= changed(*READ_OPTIONS, "indexed", "features", "writer_batch_size", "cache_key")
     options |= {"images": images, "arrays": arrays, "shuffle": shuffle, "even": even}
     options["cache_dir"] = cache_dir and os.fspath(cache_dir)
     if isinstance(path, ShardReader):
@@ -153,16 +158,17 @@ def load_dataset(
         if name == "per_shard":
             unused.append("name")
         _check_reader(path, unused)
-        warn_of_mixed_joints(path.row_table)
+        path._check_joints()
         options["data_dir"] = path
         split = split or path.row_table.sets[0].split
     else:
         # The Arrow cache is found by the set's manifests, so those are kept beside it for a run that is offline.
         beside = os.path.join(cache_dir or datasets.config.HF_DATASETS_CACHE, "pose_shards_sources")
         memory = None if streaming or "://" in beside else Cache(beside)
-        source = locate(_source(path, data_dir), revision, token, storage_options, as_cache(cache), memory)
+        source = locate(_source(path, data_dir, revision), revision, token, storage_options, as_cache(cache), memory)
         options |= {"config_name": name, "data_dir": source, "splits": _split_names(split)}
-    builder = _builder(**options)
+    options.setdefault("dataset_name", "pose_shards")  # It names the folder of the Arrow cache.
+    builder = ShardBuilder(**options)
     if streaming:
         return _stream(builder, split)
     preparing = changed("num_proc", "download_mode", "verification_mode", "download_config")
@@ -170,24 +176,24 @@ def load_dataset(
     if needed is None:
         builder.download_and_prepare(**preparing)
         return builder.as_dataset(split, in_memory=bool(keep_in_memory))
-    builder = _builder(**options, row_ranges=needed.row_ranges)
+    builder = ShardBuilder(**options, row_ranges=needed.row_ranges)
     builder.download_and_prepare(**preparing)
 
     def sliced(expression: Any) -> datasets.Dataset:
         rows = builder.as_dataset(needed.in_cache(expression), in_memory=bool(keep_in_memory))
-        return datasets.Dataset(rows.data, rows.info, expression)
+        return PoseDataset(rows.data, rows.info, expression)
 
-    return slices.map_expressions(sliced, split)
+    return config.map_expressions(sliced, split)
 
 
-def _needed_slices(builder: ShardBuilder, split: Any) -> slices.Slices | None:
+def _needed_slices(builder: ShardBuilder, split: Any) -> config.Slices | None:
     """The rows to prepare, if those are fewer than all. A cache of the whole splits serves any slice."""
-    if not slices.has_slice(split) or os.path.isdir(builder.cache_dir):
+    if not config.has_slice(split) or os.path.isdir(builder.cache_dir):
         return None
     lengths = builder.split_lengths()
     if lengths is None or not lengths.keys() >= set(_split_names(split) or ["all"]):
         return None
-    needed = slices.Slices(split, lengths)
+    needed = config.Slices(split, lengths)
     return needed if needed.saves_rows and not needed.has_empty_piece else None
 
 
@@ -201,7 +207,7 @@ def _check_reader(reader: ShardReader, unused_options: list[str]) -> None:
             f"A reader has its own {abbreviate(unused_options)}. Give that to ShardReader, not to load_dataset."
         )
     if reader.transform:
-        raise UsageError("A dataset cannot know what a reader's transform returns. Leave it out, and use map().")
+        raise UsageError("A dataset cannot know what a reader's map or transform returns. Call map() on the dataset.")
 
 
 def _stream(builder: ShardBuilder, split: Any) -> Any:
@@ -212,14 +218,8 @@ def _stream(builder: ShardBuilder, split: Any) -> Any:
     return builder.as_streaming_dataset(split and str(split))
 
 
-def _builder(**options: Any) -> ShardBuilder:
-    import pose_shards  # `datasets` finds a builder's cache folder by its class, which the loading script defines.
-
-    return pose_shards.PoseShards(**options)
-
-
-def _source(path: PathLike, data_dir: PathLike | None) -> PathLike:
-    text = os.fspath(path)
+def _source(path: PathLike, data_dir: PathLike | None, revision: str | None) -> PathLike | Address:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else str(path)
     if os.path.basename(text) == _SCRIPT:
         return data_dir or os.path.abspath(os.path.dirname(text))
     if text.endswith(".py") and not os.path.isdir(text):
@@ -228,7 +228,7 @@ def _source(path: PathLike, data_dir: PathLike | None) -> PathLike:
         )
     if data_dir is None:
         return path
-    return os.path.join(f"hf://datasets/{text}" if is_hub_id(path) else text, data_dir)
+    return Address.parse(path, revision).joined(data_dir)
 
 
 def _split_names(split: Any) -> tuple[str, ...] | None:

@@ -5,7 +5,7 @@ import itertools
 import math
 import multiprocessing
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,20 @@ import numpy as np
 from ..errors import UsageError, at_least
 from ..read.reader import ShardReader
 from ..read.rows import repeats, shuffling
-from ..read.rows.skeleton_rows import refuse_mixed_joints
+from ..shards.frame_shard import Groups
 from ..storage.workers import cores
-from . import batches, collate, random_states
-from .batches import Batch, Task
+from . import collate, video_batches, worker_pool
 from .sampler import Sampler
-from .worker_pool import WorkerPool
+from .schedule import Schedule
+from .worker_pool import Batch, Task, WorkerPool
 
 
 class Loader:
     """Batches of a reader's rows as `collate` stacks them. It needs no torch, and a batch is the caller's to keep.
 
-    Before the reader's transform gets a row, the random states of Python, numpy and torch are seeded from the seed, the
-    epoch and the row. So its draws are the same on any number of workers, and after a resume.
+    Each pass is of the next epoch. Before the function of a `map` gets a row, the random states of Python, numpy and
+    torch are seeded from the seed, the epoch and the row. So its draws are the same on any number of workers, and after
+    a resume.
 
     Args:
         reader: The rows.
@@ -55,8 +56,6 @@ class Loader:
             raise UsageError(f"Loader takes a ShardReader, and this is a {type(reader).__name__}.")
         at_least("batch_size", batch_size, 1)
         at_least("workers", workers or 0, 0)
-        if reader.transform is None:
-            refuse_mixed_joints(reader.row_table)
         reader._check_joints()  # Once here, and not in each worker.
         self.reader = reader
         self.batch_size = batch_size
@@ -68,11 +67,10 @@ class Loader:
         self._tensors = tensors
         self._drop_last = drop_last
         self._pool: WorkerPool | None = None
-        self._used_rows: int | None = None  # How many the running pass has handed out. None until a pass begins.
-        # A loop that is run again with no new epoch has the same order and crops, but a transform draws anew.
-        self._last_epoch: int | None = None
-        self._rerun = 0
-        self._share_epoch()
+        self._schedule = self.sampler._schedule if isinstance(self.sampler, Sampler) else Schedule()
+        self._schedule.lead(reader._epoch)  # The sampler may be of the reader that this one was cropped from.
+        self._epoch_of_sampler = 0
+        self._settings: Hashable = batch_size, workers, self._seed, type(self.sampler), self._schedule.ranks()
 
     def __enter__(self) -> "Loader":
         return self
@@ -93,19 +91,15 @@ class Loader:
         rows = len(self.sampler)  # type: ignore[arg-type]
         return rows // self.batch_size if self._drop_last else math.ceil(rows / self.batch_size)
 
-    def _share_epoch(self) -> None:
-        if isinstance(self.sampler, Sampler):
-            self.sampler._drive(self.reader)
-
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order, the crops and the random draws of the next pass."""
-        is_loaded = self._used_rows is None and epoch == self._last_epoch
-        if not is_loaded:
-            self._last_epoch, self._rerun = None, 0
-        self._used_rows = None
-        self.reader.set_epoch(epoch)
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(epoch)
+        """Choose the order, the crops and the random draws of the next pass. Without it, that is of the next epoch."""
+        self._schedule.request(operator.index(epoch))
+        self._tell_other_sampler()
+
+    def _tell_other_sampler(self) -> None:
+        if hasattr(self.sampler, "set_epoch") and not isinstance(self.sampler, Sampler):
+            self.sampler.set_epoch(self._schedule.start.epoch)
+            self._epoch_of_sampler = self._schedule.start.epoch
 
     def _own_sampler(self) -> Sampler:
         if not isinstance(self.sampler, Sampler):
@@ -121,10 +115,7 @@ class Loader:
         Raises:
             UsageError: The sampler is no `Sampler`.
         """
-        state = self._own_sampler().state_dict(self._used_rows)
-        if self._rerun and state["epoch"] == self._last_epoch:
-            state["rerun"] = self._rerun
-        return state
+        return self._own_sampler().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, with its epoch's order, crops and draws.
@@ -133,50 +124,82 @@ class Loader:
             UsageError: The state is from other data or another order, or the sampler is no `Sampler`.
         """
         self._own_sampler().load_state_dict(state)
-        self._used_rows = None
-        self._last_epoch, self._rerun = state["epoch"], state.get("rerun", 0)
 
     def __iter__(self) -> Iterator[Batch]:
-        self._share_epoch()
-        numbers = iter(self.sampler)
-        if not isinstance(self.sampler, Sampler) and self.reader.row_table.is_cropped:
-            numbers = repeats.counted(numbers)
-        epoch = self.reader.epoch
-        if epoch != self._last_epoch:
-            self._last_epoch, self._rerun = epoch, 0
-        elif self._used_rows:
-            self._rerun += 1
-        self._used_rows = 0
-        return self._pass(self._tasks(numbers, epoch, shuffling.key(self._seed, epoch, self._rerun)))
+        schedule = self._schedule
+        numbers = iter(self.sampler) if isinstance(self.sampler, Sampler) else self._numbers_of_other_sampler()
+        schedule.release_readers()  # Each task carries its epoch.
+        schedule.used = 0
+        epoch = schedule.start.epoch
+        is_first_pass = not (schedule.is_chosen or epoch) and self.reader.row_table.is_random
+        if is_first_pass:
+            self.reader._replays.check_new_loader(self._settings)
+        # The last number keeps the draws of stored checkpoints.
+        return self._pass(self._tasks(numbers, epoch, shuffling.key(self._seed, epoch, 0)), is_first_pass)
+
+    def _numbers_of_other_sampler(self) -> Iterator[int]:
+        """A sampler such as torch's `DistributedSampler` has an epoch of its own, which the caller may have set."""
+        own_epoch = getattr(self.sampler, "epoch", None)
+        if isinstance(own_epoch, int) and own_epoch != self._epoch_of_sampler:
+            self._schedule.request(own_epoch)
+        self._schedule.make_iterator()
+        if isinstance(own_epoch, int):
+            self._tell_other_sampler()
+        numbers = self._schedule.handing_out(self.sampler)
+        return repeats.counted(numbers) if self.reader.row_table.is_cropped else numbers
 
     def _tasks(self, numbers: Iterator[int], epoch: int, seed: int) -> Iterator[Task]:
         while chunk := list(itertools.islice(numbers, self.batch_size)):
             if len(chunk) == self.batch_size or not self._drop_last:
                 yield Task(chunk, epoch, seed)
 
-    def _pass(self, tasks: Iterator[Task]) -> Iterator[Batch]:
+    def _pass(self, tasks: Iterator[Task], is_first_pass: bool) -> Iterator[Batch]:
         can_have_children = not multiprocessing.current_process().daemon
         try:
             made = self._in_workers(tasks) if self._workers and can_have_children else map(self._here, tasks)
             for task, batch in made:
-                self._used_rows = (self._used_rows or 0) + len(task.numbers)
+                self._schedule.used = (self._schedule.used or 0) + len(task.numbers)
                 yield collate.as_tensors(batch) if self._tensors else batch
                 del batch  # Its buffer is free once the caller lets go too.
+            if is_first_pass:
+                self.reader._replays.note_first_pass(self._settings)
         except (Exception, KeyboardInterrupt):
             self.close()
             raise
 
     def _here(self, task: Task) -> tuple[Task, Batch]:
-        with random_states.preserved() if batches.runs_user_code(self.reader) else contextlib.nullcontext():
-            return task, batches.make_batch(self.reader, task, np.empty)
+        with worker_pool.preserved() if worker_pool.runs_user_code(self.reader) else contextlib.nullcontext():
+            return task, worker_pool.make_batch(self.reader, task, np.empty)
 
     def _in_workers(self, tasks: Iterator[Task]) -> Iterator[tuple[Task, Batch]]:
         first = next(tasks, None)
         if first is None:
             return iter(())
+        groups = self._groups() if self._workers > 1 else None
         if self._pool is None or not self._pool.serves(self.reader):
             self.close()
             # The first batch may be the short end of a resumed epoch, and the buffers serve later epochs too.
             rows = min(self.batch_size, len(self.sampler)) if isinstance(self.sampler, Sized) else len(first.numbers)
-            self._pool = WorkerPool(self.reader, self._workers, rows * batches.bytes_a_row(self.reader, first))
-        return self._pool.run(itertools.chain([first], tasks))
+            batch_bytes = rows * worker_pool.bytes_a_row(self.reader, first)
+            self._pool = WorkerPool(self.reader, self._workers, batch_bytes, gets_parts=groups is not None)
+        tasks = itertools.chain([first], tasks)
+        if groups is None:
+            return self._pool.run(tasks)
+        return itertools.starmap(
+            self._stacked, video_batches.rows_of_batches(self._pool, self._workers, groups.group, tasks)
+        )
+
+    def _groups(self) -> Groups | None:
+        """Return those of the reader's videos, if the order is one that stays in a group for a while."""
+        if (
+            not isinstance(self.sampler, Sampler)
+            or self.sampler._groups is None
+            or type(self.reader) is not ShardReader
+        ):
+            return None
+        return self.sampler._groups if len(self.sampler._groups.group) == len(self.reader) else None
+
+    def _stacked(self, task: Task, rows: list[Any]) -> tuple[Task, Batch]:
+        if not rows:
+            self.reader._decoded(task.numbers[:1], task.epoch)  # No batch can be empty, so this raises the fault.
+        return task, collate.stack(rows, np.empty)

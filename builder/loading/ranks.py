@@ -1,4 +1,4 @@
-"""Dealing the positions of an epoch to ranks, for the sampler and for streams alike.
+"""Sharding the positions of an epoch across ranks, for the sampler and for streams alike.
 
 An epoch is one order of its rows that all ranks share. Rank r takes every `world`-th position from r on. Positions
 past the last row are padding, and wrap around to the start of the order.
@@ -13,7 +13,7 @@ Even = Literal["pad", "drop"] | None
 
 
 def end_of_epoch(start: int, rows: int, world: int, even: Even) -> int:
-    """The first position that no rank takes, when dealing begins at `start`."""
+    """The first position that no rank takes, when sharding begins at `start`."""
     left = max(rows - start, 0)
     if even == "pad":
         left += -left % world
@@ -34,8 +34,8 @@ def shares_in_runs(rows: int, run: int, earlier: Sequence[Sequence[int]], world:
     """
     left = np.arange(rows)
     for earlier_world, used in earlier:
-        left = np.sort(np.concatenate([share[used:] for share in _deal_runs(left, run, earlier_world)]))
-    shares = _deal_runs(left, run, world)
+        left = np.sort(np.concatenate([share[used:] for share in _shard_runs(left, run, earlier_world)]))
+    shares = _shard_runs(left, run, world)
     if even == "pad":
         longest = max(map(len, shares))
         return [_padded(share, longest, rows, run) for share in shares]
@@ -45,7 +45,7 @@ def shares_in_runs(rows: int, run: int, earlier: Sequence[Sequence[int]], world:
     return shares
 
 
-def _deal_runs(positions: np.ndarray, run: int, world: int) -> list[np.ndarray]:
+def _shard_runs(positions: np.ndarray, run: int, world: int) -> list[np.ndarray]:
     starts_a_run = np.diff(positions // run, prepend=-1) > 0
     rank_of_position = (np.cumsum(starts_a_run) - 1) % world
     return [positions[rank_of_position == rank] for rank in range(world)]

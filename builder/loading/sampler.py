@@ -1,33 +1,32 @@
 """`Sampler`: an order of rows that is a pure function of seed, epoch and position."""
 
-import functools
+import itertools
 import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, Literal, cast
 
 import numpy as np
 
 from ..errors import UsageError, one_of
-from ..read import fetching
-from ..read.read_ahead import ahead_of_workers
+from ..read import fetching, frameworks
+from ..read.fetching import ahead_of_workers
 from ..read.reader import ShardReader
 from ..read.rows import repeats
 from ..read.rows.combined_rows import Concat
+from ..read.rows.conversions import refuse_mixed_conventions
 from ..read.rows.row_table import RowTable, Subset
-from ..read.rows.skeleton_rows import warn_of_mixed_joints
-from . import frameworks, orders
-from . import ranks as dealing
+from . import orders, ranks
 from .balancing import Balance
 from .ranks import Even
-from .resuming import Schedule, Start
+from .schedule import Schedule, Start
 
 
 class Sampler:
     """Yields this rank's row numbers for one epoch. It needs no torch, and works as a DataLoader's `sampler`.
 
-    All ranks share one order, and rank r takes every `world_size`-th position of it. The sampler and its reader are
-    always in one epoch: the last that was given to either one's `set_epoch`.
+    All ranks share one order, and rank r takes every `world_size`-th position of it. Each pass is of the next epoch,
+    unless `set_epoch` has been called on the sampler or on its reader. The reader follows the sampler's epoch.
 
     Args:
         data: A `ShardReader`, torch's `Subset` or `ConcatDataset` of readers, or anything with a length.
@@ -36,7 +35,8 @@ class Sampler:
         world_size: By default, that of `torch.distributed`.
         even: "pad" repeats the first rows, and "drop" leaves out the last, so that all ranks get as many. With None,
             each row comes once, and ranks may differ by one row.
-        shuffle: False keeps the rows in their own order.
+        shuffle: False keeps the rows in their own order. Frames of videos are shuffled by groups, so that each is
+            decoded once, unless this is "full".
         window: Shuffle the shards, and then the rows within each run of this many.
         balance: A field. Each of its values gets an equal part of the epoch.
         shares: The part of the epoch for each value of `balance`, if they are not to be equal.
@@ -54,16 +54,16 @@ class Sampler:
         world_size: int | None = None,
         even: Even = "pad",
         *,
-        shuffle: bool = True,
+        shuffle: bool | Literal["full"] = True,
         window: int | None = None,
         balance: str | None = None,
         shares: Mapping[Any, float] | None = None,
         per_group: int = 1,
     ) -> None:
         one_of("even", even, ("pad", "drop", None))
-        self._given_rank = None if rank is None else operator.index(rank)
-        self._given_world = None if world_size is None else operator.index(world_size)
-        self._framework: str | None = None  # One that deals out the rows itself.
+        self._table, readers = _rows_of(data)
+        self._schedule = Schedule([reader._epoch for reader in readers], rank, world_size)
+        self._is_for_one_rank = world_size == 1
         if rank is None and world_size not in (None, 1) and not frameworks.torch_ranks():
             raise UsageError(f"With world_size={world_size}, give the rank too, or start torch.distributed first.")
         if not 0 <= self.rank < self.world_size:
@@ -74,72 +74,51 @@ class Sampler:
 
         self._data = data
         self._rows = len(data)
-        self._table, self._readers = _rows_of(data)
-        if self._table is not None and len(self._readers) > 1:
-            warn_of_mixed_joints(self._table)  # Each reader of a ConcatDataset knows only its own joints.
+        if self._table is not None and len(readers) > 1:
+            refuse_mixed_conventions(self._table)  # Each reader of a ConcatDataset knows only its own.
         self._seed = operator.index(seed)
         self._even = even
         self._shuffle = bool(shuffle)
         self._window = int(window) if window and shuffle else None
         self._run = int(per_group)
+        if isinstance(shuffle, str):
+            one_of("shuffle", shuffle, (True, False, "full"))
+        keeps_groups = shuffle != "full" and self._window is None and balance is None
+        self._groups = orders.groups_of_videos(self._table) if keeps_groups else None
         self._balance: Balance | None = None
         if balance is not None:
             if self._table is None or window or not shuffle:
                 raise UsageError("balance needs a reader as its data and a full shuffle, with no window.")
-            self._balance = Balance(self._table, balance, shares, self._run, self._seed, self._readers[0].epoch)
+            self._balance = Balance(self._table, balance, shares, self._run, self._seed, readers[0].epoch)
         elif shares is not None or per_group != 1:
             raise UsageError("shares and per_group need balance=, the field whose values make the groups.")
-        self._schedule = Schedule()
-        self._handed_out = 0  # This rank's rows since the start of the pass.
 
-    def __new__(
-        cls, data: Any = None, seed: int = 0, rank: Any = None, world_size: Any = None, *_: Any, **__: Any
-    ) -> "Sampler":
-        # Lightning deals out the rows of any sampler that is not a DistributedSampler, and so would halve them again.
-        may_deal = cls is Sampler and world_size != 1 and "torch.utils.data.distributed" in sys.modules
-        return object.__new__(_distributed_sampler() if may_deal else cls)
-
-    # `help` takes a class's arguments from its __new__, unless that points to another function.
-    functools.update_wrapper(__new__, __init__, assigned=())
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Lightning splits the rows of any sampler again, and shuffles them, unless it is a `DistributedSampler`."""
+        if frameworks.is_lightning_calling() and not self._is_for_one_rank:
+            return cast(type, sys.modules["torch.utils.data.distributed"].DistributedSampler)
+        return type(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kind = Sampler if type(self).__module__ == __name__ else type(self)
-        return _empty, (kind, self._given_world), vars(self)
-
-    def _ranks(self) -> tuple[int, int]:
-        """Asked at each use: Lightning starts `torch.distributed` only after the loaders have been made."""
-        if self._framework:
-            if self._given_world not in (None, 1):
-                raise UsageError(
-                    f"{self._framework} gives each rank a share of what this sampler yields, and the sampler yields "
-                    f"one rank's share already, so most rows would never come. {frameworks.REMEDIES[self._framework]}"
-                )
-            return 0, 1
-        if self._given_world == 1:
-            return self._given_rank or 0, 1
-        rank, world = frameworks.torch_ranks() or (0, 1)
-        if self._given_rank is not None:
-            rank = self._given_rank
-        if self._given_world is not None:
-            world = self._given_world
-        return rank, world
+        return object.__new__, (type(self),), vars(self)  # The default would go by `__class__`.
 
     @property
     def rank(self) -> int:
-        """This process's rank. It is 0 where a framework deals out the rows itself."""
-        return self._ranks()[0]
+        """This process's rank. It is 0 under accelerate, which shards the rows itself."""
+        return self._schedule.ranks()[0]
 
     @property
     def world_size(self) -> int:
-        """The number of ranks. It is 1 where a framework deals out the rows itself."""
-        return self._ranks()[1]
+        """The number of ranks. It is 1 under accelerate, which shards the rows itself."""
+        return self._schedule.ranks()[1]
 
     num_replicas = world_size
 
     @property
     def epoch(self) -> int:
         """The epoch of the pass that is running, or else of the next one."""
-        return self._schedule.current.epoch
+        return self._schedule.start.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
@@ -147,32 +126,21 @@ class Sampler:
 
     def __len__(self) -> int:
         """This rank's rows in a whole epoch."""
-        self._framework = self._framework or frameworks.sharding_framework()
+        self._schedule.notice_accelerate()
         return len(self._positions(Start(self.epoch)))
 
     def _positions(self, start: Start) -> range | np.ndarray:
         """This rank's positions in the order of the epoch."""
-        rank, world = self._ranks()
+        rank, world = self._schedule.ranks()
         if self._run == 1:
-            return dealing.positions_of_rank(start.position, self._rows, rank, world, self._even)
+            return ranks.positions_of_rank(start.position, self._rows, rank, world, self._even)
         if start.position >= self._rows:
             return range(0)
-        return dealing.shares_in_runs(self._rows, self._run, start.earlier, world, self._even)[rank]
+        return ranks.shares_in_runs(self._rows, self._run, start.earlier, world, self._even)[rank]
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, also of the reader. A state that was loaded for this epoch stays in force."""
         self._schedule.request(operator.index(epoch))
-        self._start_over()
-
-    def _start_over(self) -> None:
-        self._handed_out = 0
-        for reader in self._readers:
-            reader._follow_sampler(self.epoch)
-
-    def _drive(self, reader: ShardReader) -> None:
-        """Keep one more reader in this sampler's epoch. A `Loader` may read crops of the reader that is sampled."""
-        if not any(reader is known for known in self._readers):
-            self._readers.append(reader)
 
     def _settings(self) -> dict[str, Any]:
         """What a state must agree on."""
@@ -183,36 +151,53 @@ class Sampler:
             "shuffle": self._shuffle,
             "window": self._window,
         }
+        if self._groups is not None and self._shuffle:
+            settings["shuffle"] = "groups"
         return settings | self._balance.settings if self._balance else settings
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Save the position in the epoch over all ranks, as of the indices that were handed out.
 
         Args:
-            consumed: The rows that this rank has really used since the loop began. Pass it under a plain DataLoader,
-                which takes indices ahead of the loop.
+            consumed: The rows that this rank has really used since the loop began. A DataLoader with workers
+                needs it, since that takes indices ahead of the loop.
 
         Returns:
             A small dict that JSON can hold.
 
         Raises:
-            UsageError: `consumed` is more than was handed out.
+            UsageError: `consumed` is more than was handed out, or is needed and not given.
         """
-        used = self._handed_out
-        if consumed is not None:
-            if not 0 <= consumed <= self._handed_out:
-                raise UsageError(f"consumed is {consumed}, but this pass has handed out {used} rows on this rank.")
-            used = operator.index(consumed)
-            if self._framework:  # This sampler has handed out the rows of all the framework's ranks.
-                used *= (frameworks.torch_ranks() or (0, 1))[1]
-        start = self._schedule.current
+        used = self._used_rows(consumed)
+        start = self._schedule.start
         position = min(start.position + used * self.world_size, self._rows)
         state = {"epoch": start.epoch, "position": position, **self._settings()}
+        if state["shuffle"] == "groups":
+            state["order_ranks"] = start.order_ranks or self.world_size
         if self._run > 1:
             state["passes"] = [*map(list, start.earlier), [self.world_size, used]]
-            [left] = dealing.shares_in_runs(self._rows, self._run, state["passes"], world=1, even=None)
+            [left] = ranks.shares_in_runs(self._rows, self._run, state["passes"], world=1, even=None)
             state["position"] = self._rows - len(left)
         return state
+
+    def _used_rows(self, consumed: int | None) -> int:
+        schedule = self._schedule
+        if consumed is None:
+            if schedule.used is not None:
+                return schedule.used
+            if schedule.handed_out and schedule.is_prefetched and not frameworks.is_stateful_loader_calling():
+                raise UsageError(
+                    "The loader has taken rows ahead of your loop, so this state would skip them. Count the rows "
+                    "that the loop has used in this pass, and call sampler.state_dict(consumed). Between two epochs, "
+                    "call sampler.set_epoch(next_epoch) first."
+                )
+            return schedule.handed_out
+        if not 0 <= consumed <= schedule.handed_out:
+            raise UsageError(
+                f"consumed is {consumed}, but this pass has handed out {schedule.handed_out} rows on this rank."
+            )
+        # Under accelerate, this sampler has handed out the rows of all ranks.
+        return operator.index(consumed) * (schedule.torch_ranks[1] if schedule.is_under_accelerate else 1)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, on any number of ranks.
@@ -231,8 +216,8 @@ class Sampler:
         if type(epoch) is not int or type(position) is not int or not 0 <= position <= self._rows:
             raise UsageError(f"The state's epoch {epoch!r} and position {position!r} do not fit {self._rows} rows.")
         earlier = tuple(map(tuple, state.get("passes", ()))) if position else ()
-        self._schedule.resume(Start(epoch, position, earlier), is_finished=position == self._rows)
-        self._start_over()
+        order_ranks = operator.index(state["order_ranks"]) if position and "order_ranks" in state else None
+        self._schedule.resume(Start(epoch, position, earlier, order_ranks), is_finished=position == self._rows)
 
     def _is_earlier_fingerprint(self, saved: object) -> bool:
         """Earlier releases saved none for torch's wrappers, and one without the row numbers for every partition."""
@@ -241,19 +226,11 @@ class Sampler:
         return self._table is not None and saved == self._table.order_fingerprint
 
     def __iter__(self) -> Iterator[int]:
-        self._framework = self._framework or frameworks.sharding_framework()
-        chosen_epochs = [reader.epoch for reader in self._readers if reader._has_own_epoch]
-        if chosen_epochs and not self._schedule.is_resuming:
-            self._schedule.request(chosen_epochs[-1])
         self._schedule.make_iterator()
-        self._start_over()
-        return self._numbers()
+        return self._schedule.handing_out(self._numbers())
 
     def _numbers(self) -> Iterator[int]:
-        self._schedule.first_row()
-        for number, repeat in self._numbers_and_repeats(self._schedule.current):
-            self._handed_out += 1
-            yield repeats.marked(number, repeat)
+        yield from itertools.starmap(repeats.marked, self._numbers_and_repeats(self._schedule.start))
 
     def _numbers_and_repeats(self, start: Start) -> Iterable[tuple[int, int]]:
         """A repeat is counted in the order of all ranks. Positions past its end pad it, and so repeat its start."""
@@ -269,6 +246,9 @@ class Sampler:
     def _chunks(self, start: Start) -> Iterable[np.ndarray]:
         positions = self._positions(start)
         assert isinstance(positions, range)
+        if self._groups is not None and self._shuffle:
+            order = orders.by_groups(self._groups, self._seed, start.epoch, [start.order_ranks or self.world_size])
+            return (order[chunk] for chunk in orders.in_chunks(positions, self._rows, None, start.epoch))
         if not self._window:
             return orders.in_chunks(positions, self._rows, self._seed if self._shuffle else None, start.epoch)
         if isinstance(self._data, ShardReader):
@@ -300,14 +280,3 @@ def _rows_of(data: Any) -> tuple[RowTable | None, list[ShardReader]]:
                 tables.append(table)
         return Concat(tables) if len(tables) == len(data.datasets) else None, readers
     return None, []
-
-
-@functools.cache
-def _distributed_sampler() -> Any:
-    """`Sampler` as a subclass of torch's `DistributedSampler`, which exists only once the caller has imported torch."""
-    base = sys.modules["torch.utils.data.distributed"].DistributedSampler
-    return type("Sampler", (Sampler, base), {"__module__": __name__, "__doc__": Sampler.__doc__})
-
-
-def _empty(kind: type[Sampler], world_size: int | None) -> Sampler:
-    return kind.__new__(kind, world_size=world_size)

@@ -1,4 +1,4 @@
-"""The rows of a split, cut into the units that `datasets` deals to workers and nodes."""
+"""The rows of a split, cut into the units that `datasets` shards across workers and nodes."""
 
 import contextlib
 import hashlib
@@ -12,17 +12,15 @@ from typing import Any, TypeVar
 from ..errors import NamingError, ShardError, abbreviate
 from ..read import fetching
 from ..read.cache_watch import watch_of
-from ..read.rows.locations import Fetch, Location, Row
+from ..read.rows.columns import Fetch, Location, Row
+from ..read.rows.options import Skipper
 from ..read.rows.row_table import RowTable
-from ..read.rows.skipping import Skipper
 from ..read.rows.stored_rows import StoredRows
+from ..shards import sequential
 from ..shards.scanned_shard import ScannedShard
+from ..shards.sequential import Archive, IterArchive, Scattered, Transfer
 from ..shards.shard import DATA_FAULTS, Shard
-from . import remote_archive
-from .archive import Archive, IterArchive
 from .encoded_rows import RowEncoder
-from .remote_archive import Scattered
-from .transfer import Transfer
 
 T = TypeVar("T")
 Position = tuple[int, int]  # A unit's place among the units of a pass, and a row's place in that unit.
@@ -51,7 +49,7 @@ class TableStream:
 
     @property
     def shards(self) -> Sequence[Shard]:
-        return [shard for stored in self.table.sets for shard in stored.opened.shards]
+        return [shard for stored in self.table.sets for shard in stored.shards]
 
     def units(self) -> list[Any]:
         """At least as many as there are shards, and of one length to within a row."""
@@ -163,7 +161,7 @@ class TarStream(TableStream):
         streamed: dict[str, int] = {}  # For each row that the transfer has brought, the number of its members.
         if transfer and isinstance(shard, ScannedShard):
             with contextlib.suppress(Scattered):
-                for piece in remote_archive.pieces(shard, transfer, self.iter_archive, self.table.opened.schema):
+                for piece in sequential.pieces(shard, transfer, self.iter_archive, self.table.schema):
                     for location in self._locations(piece, epoch):
                         streamed[location.row["key"]] = len(list(location.members()))
                         if len(streamed) > done:
@@ -190,10 +188,10 @@ class TarStream(TableStream):
             yield position, location, archive.fetch
 
     def _locations(self, shard: Shard, epoch: int) -> Iterator[Location]:
-        opened, index = self.table.opened, shard.index
-        if index.flat != opened.flat:
+        index = shard.index
+        if index.flat != self.table.flat:
             raise NamingError(f"Some tars hold poses and some do not, such as {shard.label}. Keep them apart.")
-        new_columns = sorted(set(index.columns) - set(opened.schema))
+        new_columns = sorted(set(index.columns) - set(self.table.schema))
         if self.fixed_columns and new_columns:
             raise NamingError(
                 f"{shard.label} has the column {abbreviate(new_columns)}, which the start of the first tar lacks, and "

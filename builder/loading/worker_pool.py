@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import random
 import signal
 import sys
 import threading
@@ -25,14 +26,118 @@ import numpy as np
 
 from ..errors import ShardError, ShardWarning, UsageError
 from ..read.reader import ShardReader
+from ..read.rows import shuffling
 from ..storage import local
 from ..storage.workers import die_with_parent
-from .batches import ALIGNMENT, Batch, Task, make_batch
+from . import collate
+
+Batch = dict[str, Any]
+ALIGNMENT = 64
 
 _PREFETCH = 2  # How many batches each worker has in hand.
+_PREFETCH_OF_PARTS = 4  # A batch waits for all workers, so a longer lead evens out their keyframes.
 _LENT_BUFFERS = 4  # How many batches the caller can hold in shared buffers. One that keeps more gets copies.
 _SMALL_BYTES = 4096  # Arrays below this size are quicker through the pipe.
 _LENGTH_BYTES = 8  # An answer ends with the number of bytes that its batch takes in the buffer.
+
+
+def seed_all(*parts: object) -> None:
+    """Seed each library from these numbers and texts. All three use one algorithm, so each gets a seed of its own."""
+    random.seed(shuffling.key("python", *parts))
+    np.random.seed(divmod(shuffling.key("numpy", *parts), 1 << 32))
+    torch = sys.modules.get("torch")
+    if torch:
+        torch.default_generator.manual_seed(shuffling.key("torch", *parts))
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """Whatever is seeded or drawn inside leaves the caller's own draws as they would have been."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch = sys.modules.get("torch")
+    torch_state = torch.get_rng_state() if torch else None
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if torch:
+            torch.set_rng_state(torch_state)
+
+
+class Task(NamedTuple):
+    """All that decides a batch."""
+
+    numbers: list[int]
+    epoch: int
+    seed: int  # For the random draws of the user's functions in this pass.
+    worker: int | None = None  # If this is a part of a batch: who is to read it. The answer is then a list of rows.
+
+
+def runs_user_code(reader: ShardReader) -> bool:
+    """Whether reading a row may call a function of the user: a transform, a decoder, or the box of a crop."""
+    table = reader.row_table
+    has_decoders = any(stored.options.decoders for stored in table.sets)
+    return reader.transform is not None or has_decoders or table.is_cropped or type(reader) is not ShardReader
+
+
+def make_batch(reader: ShardReader, task: Task, allocate: collate.Allocate) -> Batch:
+    """Read and stack the rows of a task. This seeds the process's random states, if the reader `runs_user_code`."""
+    if runs_user_code(reader):
+        seed_all(task.seed, "batch", *_draw_key(task.numbers[0]))
+    if reader.transform is not None:
+        had_torch = "torch" in sys.modules
+        rows = _mapped_rows(reader, task)
+        if not had_torch and "torch" in sys.modules:
+            return make_batch(reader, task, allocate)  # The function has imported torch, and drew from it unseeded.
+        return collate.stack(rows, allocate)
+    if type(reader) is not ShardReader or reader.row_table.kind.items:
+        return collate.stack(reader.batch(task.numbers, task.epoch), allocate)
+    # Each row has one image in a column, so crops can go straight into the batch.
+    slots = collate.Slots(len(task.numbers), allocate)
+    return collate.stack([row for _, row in reader._unmapped(task.numbers, task.epoch, slots.next)], allocate, slots)
+
+
+def make_rows(reader: ShardReader, task: Task) -> list[tuple[int, Any]]:
+    """Return the rows of a part of a batch that can be read, each after its position in the task."""
+    seed_all(task.seed, "batch", *_draw_key(task.numbers[0]))
+    had_torch = "torch" in sys.modules
+    rows = []
+    for position, row in reader._unmapped(task.numbers, task.epoch, may_be_empty=True):
+        if reader.transform is not None:
+            seed_all(task.seed, *_draw_key(task.numbers[position]))
+        rows.append((position, reader._mapped(row, task.numbers[position])))
+    return make_rows(reader, task) if not had_torch and "torch" in sys.modules else rows
+
+
+def _mapped_rows(reader: ShardReader, task: Task) -> list[Any]:
+    """The draws are seeded for each row, so they do not depend on the worker, the rank or the batch size."""
+    rows = []
+    for position, row in reader._unmapped(task.numbers, task.epoch):
+        seed_all(task.seed, *_draw_key(task.numbers[position]))
+        rows.append(reader._mapped(row, task.numbers[position]))
+    return rows
+
+
+def _draw_key(number: int) -> tuple[object, int]:
+    """A row that a sampler repeats within an epoch draws anew each time."""
+    return number if isinstance(number, str) else int(number), getattr(number, "repeat", 0)
+
+
+def bytes_a_row(reader: ShardReader, task: Task) -> int:
+    """An estimate of what a row takes in a batch's arrays, from the task's first row."""
+    total = 0
+
+    def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        nonlocal total
+        array = np.empty(shape, dtype)
+        total += array.nbytes + ALIGNMENT
+        return array
+
+    # The worker that gets this row reports any error.
+    with preserved(), contextlib.suppress(Exception):
+        collate.stack(reader.batch(task.numbers[:1], task.epoch), allocate)
+    return total
 
 
 class _Sent(NamedTuple):
@@ -42,7 +147,7 @@ class _Sent(NamedTuple):
 
 
 class _Answer(NamedTuple):
-    batch: Batch
+    batch: Any  # For a part of a batch, its rows.
     warnings: list[Warning | str]
     skipped_rows: int
     error: Exception | None = None
@@ -52,18 +157,20 @@ class _Answer(NamedTuple):
 class WorkerPool:
     """Workers stack each batch in a shared buffer. What does not fit there comes through their pipe."""
 
-    def __init__(self, reader: ShardReader, workers: int, batch_bytes: int) -> None:
+    def __init__(self, reader: ShardReader, workers: int, batch_bytes: int, gets_parts: bool = False) -> None:
         self._forks = sys.platform == "linux"  # Only Linux forks safely.
         context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
         self._owner = os.getpid()
         self._reader = reader
-        self._transform = reader.transform
-        self._most_sent = workers * _PREFETCH
+        self._functions = reader._functions
+        self._most_sent = workers * (_PREFETCH_OF_PARTS if gets_parts else _PREFETCH)
         # Neither kind of buffer has a name, so nothing is left behind, however the processes end. An anonymous map
         # takes no file descriptor, and memory only where it has been written, but only a fork can share it.
         size = batch_bytes + _SMALL_BYTES
         if self._forks:
-            self._buffers = [mmap.mmap(-1, size) for _ in range(self._most_sent + _LENT_BUFFERS)]
+            self._buffers = [
+                mmap.mmap(-1, size) for _ in range(self._most_sent + (workers if gets_parts else _LENT_BUFFERS))
+            ]
         else:
             self._buffers = [context.RawArray("B", size) for _ in range(self._most_sent)]
         self._free = collections.deque(range(len(self._buffers)))
@@ -83,9 +190,9 @@ class WorkerPool:
 
     def serves(self, reader: ShardReader) -> bool:
         """Whether these are this process's workers, and their copy of the reader is still right."""
-        return self._owner == os.getpid() and reader is self._reader and reader.transform is self._transform
+        return self._owner == os.getpid() and reader is self._reader and reader._functions is self._functions
 
-    def run(self, tasks: Iterator[Task]) -> Iterator[tuple[Task, Batch]]:
+    def run(self, tasks: Iterator[Task]) -> Iterator[tuple[Task, Any]]:
         """Each task with its batch, in order."""
         self._current_pass = this_pass = object()
         while self._sent:  # An earlier pass was left before its end.
@@ -97,7 +204,7 @@ class WorkerPool:
             if self._current_pass is not this_pass:
                 raise UsageError("A newer loop over this Loader has begun. Use two Loaders for two loops at once.")
             for task in itertools.islice(tasks, self._most_sent - len(self._sent)):
-                self._send(_Sent(task, next(workers), self._free.pop()))
+                self._send(_Sent(task, next(workers) if task.worker is None else task.worker, self._free.pop()))
             if not self._sent:
                 return
             yield self._receive()
@@ -172,6 +279,18 @@ class _Pickler(pickle.Pickler):
         self._used_bytes = offset + size
         return array
 
+    def shared(self, value: Any) -> Any:
+        """Return a row with its large arrays copied to the buffer."""
+        if type(value) is dict:
+            return {key: self.shared(item) for key, item in value.items()}
+        if type(value) is list and value and type(value[0]) in (list, dict, np.ndarray):
+            return list(map(self.shared, value))
+        if type(value) is not np.ndarray or value.nbytes < _SMALL_BYTES:
+            return value
+        copy = self.allocate(value.shape, value.dtype)
+        copy[...] = value
+        return copy
+
     def persistent_id(self, value: Any) -> Any:
         if type(value) is not np.ndarray or id(value) not in self._shared:
             return None
@@ -228,7 +347,10 @@ def _answer(reader: ShardReader, task: Task, memory: np.ndarray) -> bytes:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ShardWarning)
-            batch = make_batch(reader, task, pickler.allocate)
+            if task.worker is None:
+                batch: Any = make_batch(reader, task, pickler.allocate)
+            else:
+                batch = [(position, pickler.shared(row)) for position, row in make_rows(reader, task)]
         messages = [warning.message for warning in caught]
         return pickler.message(_Answer(batch, messages, reader.skipped - skipped_before))
     except Exception as error:

@@ -1,1 +1,1 @@
-"""From a row table to values: fetching, decoding, the queries that look at values, and `ShardReader`."""
+"""Row tables, queries, decoding and `ShardReader`."""

@@ -3,7 +3,7 @@
 import weakref
 
 from ..errors import warn
-from ..format.field_table import size_text
+from ..format.schema import size_text
 from ..storage.cache import SetCache
 from .rows.row_table import RowTable
 
@@ -37,7 +37,7 @@ class CacheWatch:
         return (
             f"{full.source} will not fit in the cache {full.cache.folder}: its rows need about {size_text(needed)}"
             f"{beside}, and the limit is {size_text(full.cache.limit)}. The rest is read as without a cache. Raise "
-            "the limit, crop with antialias=True, or clear entries that are no longer needed."
+            "the limit, or clear entries that are no longer needed."
         )
 
 

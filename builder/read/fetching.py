@@ -1,17 +1,20 @@
 """The bytes of located rows. From a server, neighbouring ranges are merged and prefetched within a bound on memory."""
 
 import collections
+import contextlib
 import itertools
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from ..errors import ShardError
-from ..shards.prefetch_pool import load_indexes as load_indexes
-from ..shards.prefetch_pool import pool
+import numpy as np
+
+from ..errors import ShardError, warn
+from ..shards.prefetch_pool import load_indexes, pool
 from ..shards.shard import DATA_FAULTS, Shard
 from ..storage.cache import Scratch
-from .rows.locations import Fetch, Location
+from .rows.columns import Fetch, Location
 from .rows.row_table import Names, RowTable
 
 AHEAD_BYTES = 16 << 20
@@ -27,6 +30,12 @@ Fetched = tuple[int, Location | ShardError, Fetch]  # A row's number, its locati
 T = TypeVar("T")
 
 directly: Fetch = Shard.read
+
+_WINDOWS_AHEAD = 2
+_FRAMES_AHEAD = 64
+_MOST_UNREAD_ROWS = 4096  # A DataLoader prefetches fewer. Past this, nobody is reading the rows.
+
+_Entries = list[tuple[Scratch, str]]  # The rows of one window in the scratch folder.
 
 
 class Download:
@@ -51,7 +60,7 @@ class Download:
                 self._request(shard, run, start, end)
 
     def _request(self, shard: Shard, run: list[int], start: int, end: int) -> None:
-        future = pool().submit(lambda: shard.raw().read(start, end - start))
+        future = pool().submit(shard.read_range, start, end - start)
         self._requests |= {(shard, member): (future, start) for member in run}
         self.size += end - start
 
@@ -103,6 +112,23 @@ def remote_members(location: Location | ShardError) -> list[Wanted]:
     )
 
 
+def _prefetch_frames(location: Location | ShardError) -> None:
+    if not isinstance(location, ShardError):
+        for shard, number, _ in location.members():
+            shard.prefetch(number)
+
+
+def _with_frames_ahead(rows: Iterable[Fetched]) -> Iterator[Fetched]:
+    waiting: collections.deque[Fetched] = collections.deque()
+    for count, row in enumerate(rows):
+        _prefetch_frames(row[1])
+        waiting.append(row)
+        # The lead grows as the caller reads on, so that a look at one row stays cheap.
+        if len(waiting) > min(count // 2, _FRAMES_AHEAD):
+            yield waiting.popleft()
+    yield from waiting
+
+
 def together(table: RowTable, numbers: Sequence[int], epoch: int, names: Names = None) -> list[Fetched]:
     """The rows of one batch, with all their downloads started at once."""
     if not is_remote(table):
@@ -112,6 +138,7 @@ def together(table: RowTable, numbers: Sequence[int], epoch: int, names: Names =
     wanted: list[Wanted] = []
     arrived: dict[Wanted, bytes] = {}
     for location in locations:
+        _prefetch_frames(location)
         of_row = remote_members(location)
         wanted += of_row
         arrived |= _take_from_scratch(of_row)
@@ -130,7 +157,8 @@ def in_order(table: RowTable, numbers: Iterable[int], epoch: int, names: Names =
 
     runs = (run for _, run in itertools.groupby(numbers, table.shard_of))
     batches = itertools.chain.from_iterable(_batched(map(with_members, run)) for run in runs)
-    return ((number, location, fetch) for (number, location), fetch in _prefetched(batches))
+    rows = ((number, location, fetch) for (number, location), fetch in _prefetched(batches))
+    return _with_frames_ahead(rows) if table.has_takes else rows
 
 
 def members(shard: Shard, numbers: Iterable[int]) -> Iterator[tuple[int, Fetch]]:
@@ -213,3 +241,48 @@ def _take_from_scratch(wanted: list[Wanted]) -> dict[Wanted, bytes]:
     edges = itertools.accumulate((shard.index.sizes[member] for shard, member in wanted), initial=0)
     spans = itertools.pairwise(edges)
     return {member: bytes(data[start:end]) for member, (start, end) in zip(wanted, spans, strict=True)}
+
+
+def ahead_of_workers(table: RowTable, windows: Iterable[np.ndarray], epoch: int) -> Iterator[np.ndarray]:
+    """Pass each window of row numbers on once its rows are here, and meanwhile fetch the next."""
+    stop = threading.Event()
+    coming: collections.deque[tuple[np.ndarray, Future[_Entries]]] = collections.deque()
+    handed_out: collections.deque[_Entries] = collections.deque()
+    windows = iter(windows)
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            while True:
+                for window in itertools.islice(windows, _WINDOWS_AHEAD - len(coming)):
+                    coming.append((window, thread.submit(_store, table, window, epoch, stop)))
+                if not coming:
+                    return
+                window, entries = coming.popleft()
+                handed_out.append(entries.result())
+                yield window
+                while sum(map(len, handed_out)) - len(handed_out[0]) > _MOST_UNREAD_ROWS:
+                    was_unread = [scratch.remove(key) for scratch, key in handed_out.popleft()]
+                    if was_unread and all(was_unread):
+                        stop.set()
+        finally:
+            stop.set()
+
+
+def _store(table: RowTable, window: np.ndarray, epoch: int, stop: threading.Event) -> _Entries:
+    entries: _Entries = []
+    if stop.is_set():
+        return entries
+    for _, location, fetch in in_order(table, np.unique(window).tolist(), epoch):
+        if stop.is_set():
+            break
+        with contextlib.suppress(*DATA_FAULTS):  # The worker that reads this row meets the fault itself.
+            data = {member: fetch(*member) for member in remote_members(location)}
+            uncached = remote_members(location)  # Fetching may have put some members in the cache.
+            scratch, key = scratch_entry(uncached)
+            if scratch is None:
+                continue
+            if scratch.put(key, *(data[member] for member in uncached if member in data)):
+                entries.append((scratch, key))
+            else:
+                warn(f"Rows are fetched one batch at a time, since {scratch.folder} cannot hold a window.")
+                stop.set()
+    return entries

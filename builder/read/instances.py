@@ -1,32 +1,36 @@
 """A row for each person or animal. Making the table reads the keypoints and boxes, to count them."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..codecs import fields
 from ..errors import UsageError
 from ..geometry import roles, shapes
-from ..geometry.arrays import Arrays
+from ..geometry.arguments import Key
+from ..geometry.arrays import Arrays, keypoints
 from ..geometry.declaration import Geometry
 from ..lazy import lazy
 from . import scanning
-from .rows import bindings
-from .rows.bindings import Bindings, Changing, ResolvedRoles
-from .rows.columns import Column
-from .rows.row_table import Location, Names, Numbers, Row, RowId, RowKind, RowTable
-from .rows.skipping import Skipper
+from .rows.bindings import ChangingViews, Part, ResolvedRoles
+from .rows.columns import Row, split_items
+from .rows.options import Skipper
+from .rows.row_table import Location, Names, Numbers, RowId, RowKind, RowTable
 
-_COUNTED_ROLES = ("keypoints2d", "keypoints3d", "visible", "bbox", "crowd")
-_PICKED_ROLES = (*roles.WITH_INSTANCES, "per_instance")
+STACKED = "per_instance"  # In a table's row, it lists the keys that have an item for each person.
+_COUNTED_ROLES = ("keypoints2d", "keypoints3d", "visible", *roles.BOX_ROLES, "crowd")
 
 
-class Instances(Changing):
+class Instances(ChangingViews):
     """A row for each instance, with `instance`, its position in the arrays. Crowds get none.
 
     In a pose or a clip, an instance is the same position in every view or frame.
     """
+
+    changed_roles = (*roles.WITH_INSTANCES, "per_instance")
+    verb = "instances"
 
     def __init__(self, parent: RowTable, given: Geometry | None, epoch: int, skipper: Skipper) -> None:
         self.parent, self.given = parent, given
@@ -41,46 +45,29 @@ class Instances(Changing):
         numbers: list[int] = []
         positions: list[int] = []
         for number, row in scanning.rows(parent, {name: name for name in columns}, epoch, skipper):
-            views = bindings.split(row, parent.kind.items, per_item)
+            views = split_items(row, parent.kind.items, per_item)
             kept = _positions_of_instances(views, self._bindings.roles_of(number))
             numbers += [number] * len(kept)
             positions += kept
         self._positions = Numbers(positions)
         super().__init__(parent, numbers, ("instances", Numbers(numbers), self._positions))
 
-    @lazy
-    def _bindings(self) -> Bindings:
-        return bindings.required_bindings(self.parent, self.given, "instances")
-
-    @lazy
-    def _changed(self) -> dict[str, Column]:
-        names = [name for resolved in self._bindings.all_roles() for name in resolved.only(_PICKED_ROLES).columns()]
-        return {name: bindings.as_computed(self.parent.queryable[name]) for name in names}
-
-    @lazy
-    def queryable(self) -> Mapping[str, Column]:
-        return {**self.parent.queryable, **self._changed}
-
-    @lazy
-    def columns(self) -> Mapping[str, Column]:
-        return {name: self.queryable[name] for name in self.parent.columns}
-
-    @lazy
-    def _items(self) -> str | None:
-        return self.parent.kind.items
-
-    @lazy
-    def _steps(self) -> list[Callable[[Row], Row]]:
-        """For each part, the step that picks a row's instance."""
-        picks = [functools.partial(_pick_instance, list(map(_Picked.of, part.roles))) for part in self._bindings.parts]
-        return [functools.partial(bindings.change_items, pick, self._items, self._changed) for pick in picks]
+    def view_change(self, part: Part) -> Callable[[Row], None]:
+        return functools.partial(_pick_instance, list(map(_Picked.of, part.roles)))
 
     @property
     def kind(self) -> RowKind:
-        return self.parent.kind if self._items else RowKind.INSTANCE
+        return self.parent.kind if self.parent.kind.items else RowKind.INSTANCE
 
     def identify(self, number: int) -> RowId:
         return super().identify(number)._replace(instance=self._positions.array.item(number))
+
+    @lazy
+    def _counts(self) -> np.ndarray:
+        return np.bincount(self.numbers)
+
+    def rows_of_image(self, number: int) -> int:
+        return int(self._counts.item(self.numbers.item(number)))
 
     @property
     def fixed(self) -> tuple[str, ...]:
@@ -90,12 +77,9 @@ class Instances(Changing):
         return self._positions.array if field == "instance" else super().from_index(field)
 
     def locate(self, number: int, epoch: int, names: Names = None) -> Location:
-        parent_number = self.numbers.item(number)
-        row, steps = self.parent.locate(parent_number, epoch, names)
-        row["instance"] = self._positions.array.item(number)
-        if self._changed.keys().isdisjoint(row):
-            return Location(row, steps)
-        return Location(row, (*steps, self._steps[self._bindings.part_number(parent_number)]))
+        location = super().locate(number, epoch, names)
+        location.row["instance"] = self._positions.array.item(number)
+        return location
 
     def content(self) -> tuple[Any, ...]:
         return super().content(), repr(self.given)
@@ -108,12 +92,25 @@ def _crowd_flags(arrays: Arrays) -> list[bool]:
     return [False] * max(map(len, shapes.with_instances(arrays).values()), default=1)
 
 
+def _absent_flags(arrays: Arrays) -> list[bool]:
+    """For each track, whether this view has no position for any of its joints. The 2D keypoints decide, if any."""
+    points = keypoints(arrays, "keypoints2d" if "keypoints2d" in arrays else "keypoints3d")[0]
+    return list(np.isnan(points).all((1, 2)).tolist())
+
+
 def _positions_of_instances(views: list[Row], all_roles: list[ResolvedRoles]) -> list[int]:
-    """The positions that are no crowd in any view. A view with no labels at all says nothing about the count."""
-    flags = []
+    """The positions that are no crowd in any view. A view with no labels at all says nothing about the count.
+
+    A track counts if any of the views has it.
+    """
+    flags, absent = [], []
     for view in views:
-        labels = [resolved.only(_COUNTED_ROLES).arrays(view) for resolved in all_roles]
-        of_view = [_crowd_flags(arrays) for arrays in labels if arrays]
+        of_view = []
+        for resolved in all_roles:
+            if arrays := resolved.only(_COUNTED_ROLES).arrays(view):
+                of_view.append(_crowd_flags(arrays))
+                if resolved.geometry.tracks:
+                    absent.append(_absent_flags(arrays))
         if len(set(map(len, of_view))) > 1:
             raise UsageError(f"The joined sets differ in the instances of {view['key']}. Pass geometry=.")
         flags += of_view
@@ -124,32 +121,42 @@ def _positions_of_instances(views: list[Row], all_roles: list[ResolvedRoles]) ->
             "tells which is which. Give each instance one position in all of them, with unlabelled joints where it is "
             "absent, or use view rows."
         )
-    return [position for position, is_crowd in enumerate(zip(*flags, strict=True)) if not any(is_crowd)]
+    unseen = {position for position, is_absent in enumerate(zip(*absent, strict=False)) if all(is_absent)}
+    crowds = {position for position, is_crowd in enumerate(zip(*flags, strict=True)) if any(is_crowd)}
+    return [position for position in range(max(counts, default=0)) if position not in unseen | crowds]
 
 
 class _Picked(NamedTuple):
     """The fields of one geometry that an instance has its own item of."""
 
-    everything: ResolvedRoles
+    both: ResolvedRoles
     arrays: ResolvedRoles
     per_instance: ResolvedRoles
 
     @classmethod
     def of(cls, resolved: ResolvedRoles) -> "_Picked":
-        return cls(resolved, resolved.only(roles.WITH_INSTANCES), resolved.only(("per_instance",)))
+        return cls(
+            resolved.only(Instances.changed_roles),
+            resolved.only(roles.WITH_INSTANCES),
+            resolved.only(("per_instance",)),
+        )
 
 
 def _pick_instance(geometries: list[_Picked], view: Row) -> None:
     position = view["instance"]
     for resolved, with_instances, per_instance in geometries:
         picked, count = {}, None
-        for key, array in shapes.with_instances(with_instances.arrays(view)).items():
-            count = len(array)
+        stacked = shapes.with_instances(with_instances.arrays(view))
+        records = per_instance.values(view)
+        for count in map(len, stacked.values()):
             if position >= count:
                 raise UsageError(f"A view of {view['key']} has {count} instances, and another has more.")
-            picked[key] = array[position, ...]
-        for key, value in per_instance.values(view).items():
-            if value is None:
+        in_records = _pick_records(resolved, view, position)
+        for key, array in stacked.items():
+            if key not in in_records:
+                picked[key] = array[position, ...]
+        for key, value in records.items():
+            if value is None or key in in_records:
                 continue
             has_items = isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim > 0)
             length = len(value) if has_items else 0
@@ -158,3 +165,34 @@ def _pick_instance(geometries: list[_Picked], view: Row) -> None:
                 raise UsageError(f"In {view['key']}, {field} does not have an item for each instance.")
             picked[key] = value[position, ...] if isinstance(value, np.ndarray) else value[position]
         resolved.write(view, picked)
+
+
+def _pick_records(resolved: ResolvedRoles, view: Row, position: int) -> set[Key]:
+    """Reduce to one instance the records that hold fields with a role. Returns the keys of those fields."""
+    keys = set()
+    stored = {column: view[column] for column in resolved.columns() if view.get(column) is not None}
+    for key, paths in resolved.field_paths.items():
+        for column, path in paths:
+            if path and column in stored and _one_record(stored[column], path, position) is not None:
+                keys.add(key)
+                view[column] = _one_record(view[column], path, position) or view[column]
+    return keys
+
+
+def _one_record(whole: Any, path: str, position: int) -> dict[str, Any] | None:
+    """Return `whole` with one instance in the records that a path leads into, or None if it leads into none.
+
+    Records are a list with a dict for each instance, or a dict that lists its stacked keys under `STACKED`.
+    """
+    if fields.is_list_of_records(whole):
+        return dict(whole[position])
+    key = fields.first_key(whole, path) if isinstance(whole, dict) else ""
+    if not key:
+        return None
+    if STACKED in whole and key in whole[STACKED]:
+        record = {name: value for name, value in whole.items() if name != STACKED}
+        for name in record.keys() & set(whole[STACKED]):
+            record[name] = whole[name][position, ...] if isinstance(whole[name], np.ndarray) else whole[name][position]
+        return record
+    inner = _one_record(whole[key], path[len(key) + 1 :], position) if key != path else None
+    return None if inner is None else {**whole, key: inner}

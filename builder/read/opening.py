@@ -1,16 +1,14 @@
 """From a source to its row tables."""
 
 from ..errors import UsageError
-from ..shards import shard_set as shard_sets
+from ..shards import snapshot as snapshots
 from ..shards.shard import DATA_FAULTS
 from ..storage.source import Source
 from . import decoding, fetching
-from .rows.columns import Column
-from .rows.locations import Member
-from .rows.options import ReadOptions
+from .rows.columns import Column, Member
+from .rows.options import ReadOptions, Skipper
 from .rows.row_table import RowTable
-from .rows.skipping import Skipper
-from .rows.stored_rows import StoredRows, describe, readable
+from .rows.stored_rows import StoredRows, readable
 
 
 def open_split(source: Source, split: str, options: ReadOptions) -> StoredRows:
@@ -21,18 +19,18 @@ def open_split(source: Source, split: str, options: ReadOptions) -> StoredRows:
 
 def open_splits(source: Source, split: str | None) -> dict[str, RowTable]:
     """The view rows of one split or of each, all from one version of the set."""
-    shard_set = shard_sets.open_set(source)
+    snapshot = snapshots.open_snapshot(source)
     tables: dict[str, RowTable] = {}
-    for name in [split] if split else shard_set.filled:
-        shards = readable(shard_set.split(name).shards, Skipper("error"), by_pose=False)
-        tables[name] = StoredRows(source, name, ReadOptions(), describe(shard_set, name, shards))
+    for name in [split] if split else snapshot.filled:
+        shards = readable(snapshot.split(name).shards, Skipper("error"), by_pose=False)
+        tables[name] = StoredRows.of_shards(snapshot, name, ReadOptions(), shards)
     return tables
 
 
 def check_choices(table: StoredRows) -> None:
     """Refuse views and keys that no row has, where the schema alone cannot tell."""
     if table.views:
-        table.views.check(table.opened.shards)
+        table.views.check(table.shards)
     for column in table.columns.values():
         if column.inside and not column.fields and not _may_be_anywhere(table, column):
             raise UsageError(f"No {column.stored} has the key {column.inside!r}.")
@@ -41,7 +39,7 @@ def check_choices(table: StoredRows) -> None:
 def _may_be_anywhere(table: StoredRows, column: Column) -> bool:
     """Nearly always the first member settles it. A fault is left for the row that has it."""
     met_fault = False
-    for shard in table.opened.shards:
+    for shard in table.shards:
         if column.stored not in shard.index.columns:
             continue
         for number in shard.index.column(column.stored):

@@ -13,20 +13,18 @@ from ..errors import UsageError, abbreviate, at_least, warn
 from ..format import schema as schemas
 from . import scanning
 from .rows import shuffling
-from .rows.columns import Column, Columns, as_mapping
+from .rows.columns import Column, Columns, Row, as_mapping
 from .rows.combined_rows import Clips
 from .rows.keys import as_python
-from .rows.locations import Row
-from .rows.pose_names import canonical_pose_ids
-from .rows.row_table import RowKind, RowTable, Subset
-from .rows.skipping import Skipper
+from .rows.options import Skipper
+from .rows.row_table import RowKind, RowTable, Subset, canonical_pose_ids
 
 _RANGE = re.compile(r"\s*([0-9]{1,18})\s*-\s*([0-9]{1,18})\s*")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Part:
+class PartRule:
     """The rule of one part of a partition. Each value of the field `by` has a fixed place between 0 and 1."""
 
     by: str
@@ -35,12 +33,20 @@ class Part:
     high: float
     depth: int  # Partitioning a part again needs places that have nothing to do with the first ones.
 
+    def __repr__(self) -> str:
+        """Stored checkpoints hold a hash of this text."""
+        return f"Part(by={self.by!r}, seed={self.seed!r}, low={self.low!r}, high={self.high!r}, depth={self.depth!r})"
+
 
 @dataclass(frozen=True)
-class Label:
+class LabelRule:
     """The rule of `with_label`."""
 
     text: str
+
+    def __repr__(self) -> str:
+        """Stored checkpoints hold a hash of this text."""
+        return f"Label(text={self.text!r})"
 
 
 class Typed(str):
@@ -81,6 +87,8 @@ def row_values(table: RowTable, field: str, epoch: int, skipper: Skipper) -> tup
         return numbers, columns[field]
     values = []
     for number, items in zip(numbers.tolist(), columns[field], strict=True):
+        if column.nested:
+            items = [item for of_frame in items for item in of_frame]
         distinct = {text_of(item): item for item in items if item is not None}
         if len(distinct) > 1:
             raise UsageError(
@@ -118,8 +126,7 @@ def grouped(table: RowTable, field: str, epoch: int, skipper: Skipper) -> tuple[
         if value is None or isinstance(value, dict):
             key = table.identify(int(numbers[first_row])).key
             raise UsageError(f"{key} has no single value of {field}, so it fits no group. Leave it out with where().")
-        text = repr(value) if type(value) is str else text_of(value)
-        group_of_value[position] = groups.setdefault(text, len(groups))
+        group_of_value[position] = groups.setdefault(_group_text(value), len(groups))
     return numbers, list(groups), group_of_value[positions]
 
 
@@ -131,28 +138,70 @@ def label_field(table: RowTable) -> str:
 
 
 def partition(
-    table: RowTable, fractions: Sequence[float], by: str, seed: int, epoch: int, skipper: Skipper
+    table: RowTable, fractions: Sequence[float], by: str | None, seed: int, epoch: int, skipper: Skipper
 ) -> list[Subset]:
     if np.ndim(fractions) != 1:
         raise UsageError(f"partition takes a fraction for each part, such as [0.8, 0.2], not {fractions!r}.")
     if not len(fractions) or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
         raise UsageError(f"The fractions {list(fractions)} must not be negative, and must add up to 1.")
+    is_default = by is None
+    if by is None:
+        by = "sequence" if _has_sequences(table, epoch, skipper) else "pose"
     if table.kind is RowKind.CLIP and by in ("pose", "pose_id", "key", "frame"):
         raise UsageError("Clips overlap, so their frames would be on both sides. Partition them with by='sequence'.")
     numbers, keys, ambiguous = _partition_keys(table, by, epoch, skipper)
     ambiguous = ambiguous or len(numbers) < len(table)
-    depth = sum(isinstance(rule, Part) for rule in table.order()[-1])
-    places = shuffling.uniform(keys, shuffling.key("partition", seed, depth))
+    depth = sum(isinstance(rule, PartRule) for rule in table.order()[-1])
     edges = [0.0, *itertools.accumulate(map(float, fractions[:-1])), 1.0]
+
+    def places_of(keys: np.ndarray, seed: int) -> np.ndarray:
+        return shuffling.uniform(keys, shuffling.key("partition", seed, depth))
+
+    def has_empty_part(seed: int) -> bool:
+        return not np.histogram(places_of(distinct, seed), edges)[0][np.array(fractions) > 0].all()
+
+    distinct = np.unique(keys)
+    if has_empty_part(seed):
+        better = next(itertools.filterfalse(has_empty_part, range(1000)), None)
+        remedy = "Ask for larger parts, or use more data." if better is None else f"With seed={better}, none is."
+        if is_default and by == "sequence":
+            remedy += " by='pose' splits a sequence too, but then validates on the neighbours of training frames."
+        raise UsageError(
+            f"A part of {list(fractions)} is empty, since the rows have {len(distinct)} values of {by}. {remedy}"
+        )
+    places = places_of(keys, seed)
     _warn_of_small_parts(np.unique(places), edges, fractions, by)
     return [
-        Subset(table, numbers[(low <= places) & (places < high)], Part(by, seed, low, high, depth), ambiguous)
+        Subset(table, numbers[(low <= places) & (places < high)], PartRule(by, seed, low, high, depth), ambiguous)
         for low, high in itertools.pairwise(edges)
     ]
 
 
+def _has_sequences(table: RowTable, epoch: int, skipper: Skipper) -> bool:
+    if "sequence" not in table.queryable and not (table.has_poses and "name" in table.queryable):
+        return False
+    _, values, positions = _coded(table, "sequence", epoch, skipper)
+    return any(values[position] is not None for position in np.unique(positions).tolist())
+
+
+def _sequence_keys(table: RowTable, epoch: int, skipper: Skipper) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Like `_partition_keys`. A pose that is in no sequence is placed as with by="pose"."""
+    numbers, values, positions = _coded(table, "sequence", epoch, skipper)
+    keys = np.array([shuffling.key(_group_text(value)) for value in values], np.uint64)[positions]
+    is_alone = np.array([value is None for value in values], bool)[positions]
+    if is_alone.any():
+        keys[is_alone] = _partition_keys(Subset(table, numbers[is_alone]), "pose", epoch, skipper)[1]
+    return numbers, keys, _is_ambiguous(table, "sequence")
+
+
+def _group_text(value: Any) -> str:
+    return repr(value) if type(value) is str else text_of(value)
+
+
 def _partition_keys(table: RowTable, by: str, epoch: int, skipper: Skipper) -> tuple[np.ndarray, np.ndarray, bool]:
     """The rows that can be read, the number that places each, and whether `by` alone fails to name those numbers."""
+    if by == "sequence":
+        return _sequence_keys(table, epoch, skipper)
     pose_ids = table.from_index("pose_id") if by in ("pose", "pose_id") else None
     if pose_ids is not None:
         numbers, keys = np.arange(len(table)), pose_ids
@@ -197,7 +246,7 @@ def with_label(table: RowTable, label: Any, epoch: int, skipper: Skipper) -> Sub
     text = text_of(label)
     mask = np.array([stored is not None and text_of(stored) == text for stored in labels], bool)
     return Subset(
-        table, numbers[mask[positions]], Label(text), _is_ambiguous(table, field) or len(numbers) < len(table)
+        table, numbers[mask[positions]], LabelRule(text), _is_ambiguous(table, field) or len(numbers) < len(table)
     )
 
 
@@ -286,34 +335,42 @@ def _as_stored(choice: Any, example: Any, stored_type: Any) -> Any:
 def clips(table: RowTable, length: int, step: int, stride: int, epoch: int, skipper: Skipper) -> Clips:
     for name, value in (("length", length), ("step", step), ("stride", stride)):
         at_least(name, value, 1)
-    is_changed = any(column.computed for column in table.columns.values())
-    if table.kind.items or "view" not in table.fixed or is_changed:
-        raise UsageError("clips are made of view rows as they are stored. Use rows='view', and crop after clips.")
+    if table.kind not in (RowKind.VIEW, RowKind.POSE) or table.is_cropped or "instance" in table.fixed:
+        raise UsageError("clips are made of views or poses. Call clips once, and instances and crop after it.")
     if "frames" in table.columns:
         raise UsageError("clips need the name 'frames'. Rename that column with columns={...}.")
     return Clips(table, _tracks(table, epoch, skipper), int(length), int(step), int(stride))
 
 
 def _tracks(table: RowTable, epoch: int, skipper: Skipper) -> Iterable[dict[int, int]]:
-    """For each view of each sequence of each set, the row of each of its frames."""
+    """For each view of each sequence of each set, the row of each frame.
+
+    Poses with other views are in another track.
+    """
     unnamed = UsageError(
         f"clips need poses named like walk/7, as {{frame}} in a pattern gives, and {table.label} has none."
     )
     if "name" not in table.queryable and not {"sequence", "frame"} <= table.queryable.keys():
         raise unnamed
-    numbers, columns = scanning.values(table, ["sequence", "view", "frame"], epoch, skipper)
+    fields = ["sequence", "views" if table.has_views else "view", "frame"]
+    numbers, columns = scanning.values(
+        table.without_drawn_views() if table.has_views else table, fields, epoch, skipper
+    )
     tracks: dict[tuple[Any, ...], dict[int, int]] = {}
     is_mixed = table.is_mixed
     for number, sequence, view, frame in zip(numbers.tolist(), *columns.values(), strict=True):
         if frame is None:
             continue
         sources = table.identify(number).sources if is_mixed else ()
-        track = tracks.setdefault((sources, sequence, view), {})
+        track = tracks.setdefault((sources, sequence, repr(view)), {})
         if track.setdefault(int(frame), number) != number:
             raise UsageError(f"Frame {frame} of {(sequence, view)} is there twice, so its clips are not clear.")
     left_out = len(numbers) - sum(map(len, tracks.values()))
     if left_out and not tracks:
         raise unnamed
     if left_out:
-        warn(f"{left_out:,} rows are in no clip, since their poses are not named like walk/7.")
+        raise UsageError(
+            f"{left_out:,} rows would be in no clip, since their poses are not named like walk/7. Leave them out "
+            "first: where(lambda row: row['frame'] is not None, columns=['frame'])."
+        )
     return tracks.values()

@@ -9,29 +9,28 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ..codecs.registry import Decoders
-from ..errors import ShardError, UsageError, warn
+from ..errors import ShardError, UsageError
 from ..format import schema as schemas
 from ..geometry.crop.crops import Cropper
+from ..geometry.crop.warps import Canvas
 from ..geometry.declaration import Geometry
 from ..lazy import eager_state, lazy
 from ..storage.cache import Cache, as_cache
 from ..storage.local import PathLike
 from ..storage.source import Source, locate
-from ..storage.workers import SharedInteger
-from . import decoding, fetching, opening, queries, scanning
+from . import cropping, decoding, epochs, fetching, opening, queries, scanning
 from .cache_watch import CacheWatch, watch_of
+from .epochs import Epoch, Replays
+from .fetching import ahead_of_workers
 from .instances import Instances
-from .read_ahead import ahead_of_workers
-from .rows import bindings, repeats
-from .rows.columns import Columns
-from .rows.combined_rows import Concat, Join
-from .rows.cropped_rows import Crops
+from .mapping import Functions
+from .rows import bindings, conversions, repeats
+from .rows.columns import Columns, Row, as_shared
+from .rows.combined_rows import Join
 from .rows.keys import Keys, select
-from .rows.locations import Row, as_shared
-from .rows.options import OnBadFiles, ReadOptions, Rows
+from .rows.options import OnBadFiles, ReadOptions, Rows, Skipper
 from .rows.row_table import RowKind, RowTable
-from .rows.skeleton_rows import Skeleton, warn_of_mixed_joints
-from .rows.skipping import Skipper
+from .rows.skeleton_rows import Skeleton
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -53,7 +52,7 @@ class ShardReader:
         rows: "view" for a row for each view, or "pose" for one with all views of a pose.
         columns: A list of the columns to read, or a dict that renames them and reaches inside.
         decode: False gives the bytes of each file.
-        transform: A function that is called on each row.
+        transform: A function that is called on each row, as by `map`.
         views: The views to keep of each pose: a list of names, or a number of them to draw.
         seed: The seed for drawing `views`.
         decoders: Maps more extensions to "pickle", "image" or a function of the bytes.
@@ -99,11 +98,10 @@ class ShardReader:
         stored = opening.open_split(located, str(split), options)
         self.row_table = stored.with_views()
         self.transform = transform
-        self._epoch = SharedInteger(0)
-        self._has_own_epoch = False  # The caller chose the epoch, and no sampler has taken it over yet.
+        self._epoch = Epoch()
         self._on_bad_files = on_bad_files
         self._joints_checked = False
-        self._skipper.add(stored.opened.skipped)
+        self._skipper.add(stored.skipped)
 
     def __getstate__(self) -> dict[str, Any]:
         return eager_state(self)
@@ -117,15 +115,16 @@ class ShardReader:
     def close(self) -> None:
         """Close the open tars, and let a full cache drop this set. Reading again takes both back."""
         for stored in self.row_table.sets:
-            for shard in stored.opened.shards:
+            for shard in stored.shards:
                 shard.release()
+            stored.snapshot.frame_memory.clear()
             if stored.source.store.cache:
                 stored.source.store.cache.close()
 
     @property
     def revision(self) -> str | None:
         """The text that names this exact version of the set, and is a valid `revision=`. None for a mix of several."""
-        revisions = {stored.opened.revision for stored in self.row_table.sets}
+        revisions = {stored.snapshot.revision for stored in self.row_table.sets}
         return revisions.pop() if len(revisions) == 1 else None
 
     def __repr__(self) -> str:
@@ -144,10 +143,26 @@ class ShardReader:
     def _cache_watch(self) -> CacheWatch:
         return watch_of(self.row_table)
 
+    @lazy
+    def _replays(self) -> Replays:
+        return Replays(len(self))
+
+    @property
+    def transform(self) -> Callable[[Row], Any] | None:
+        """All that `transform=` and `map` call on a row, as one function. Setting it replaces them."""
+        steps = self._functions.steps
+        if len(steps) == 1 and not self._functions.depends_on_source:
+            return steps[0][1]
+        return self._functions or None
+
+    @transform.setter
+    def transform(self, function: Callable[[Row], Any] | None) -> None:
+        self._functions = Functions() if function is None else Functions().then(function)
+
     def _check_joints(self) -> None:
-        """Warn once, when rows are first read. `concat` cannot, since `skeleton` may still follow it."""
+        """Refuse mixed skeletons when rows are first read. `concat` cannot, since `skeleton` may still follow it."""
         if not self._joints_checked:
-            warn_of_mixed_joints(self.row_table)
+            conversions.refuse_mixed_joints(self.row_table)
             self._joints_checked = True
 
     @lazy
@@ -165,7 +180,7 @@ class ShardReader:
     @property
     def schema(self) -> schemas.Schema:
         """What each stored column holds, as docs/format.md describes it."""
-        of_sets = [stored.opened.schema for stored in self.row_table.sets]
+        of_sets = [stored.schema for stored in self.row_table.sets]
         return of_sets[0] if len(of_sets) == 1 else schemas.merge(of_sets)
 
     @property
@@ -186,16 +201,21 @@ class ShardReader:
     @property
     def epoch(self) -> int:
         """The epoch that crops and drawn views follow. It starts at 0, or at that of the reader that was queried."""
-        return self._epoch.get()
+        return self._epoch.number
 
     def set_epoch(self, epoch: int) -> None:
         """Draw other crops and views, also in running workers. This reader's samplers and streams follow it."""
-        self._epoch.set(operator.index(epoch))
-        self._has_own_epoch = True
+        self._epoch.give(operator.index(epoch))
 
-    def _follow_sampler(self, epoch: int) -> None:
-        self.set_epoch(epoch)
-        self._has_own_epoch = False
+    def _epoch_for(self, items: Iterable[Any]) -> int:
+        """Return the epoch in which to read these rows. Where nobody has set one, a DataLoader's pass stands for it."""
+        if self.row_table.is_random and not self._epoch.is_set:
+            this_pass = epochs.torch_pass()
+            if this_pass:
+                return this_pass.name
+            for item in items:
+                self._replays.note_row(self._keys.number(item))
+        return self._epoch.number
 
     def fingerprint(self) -> str:
         """Name the rows and their order.
@@ -230,13 +250,17 @@ class ShardReader:
         number = self._keys.number(item)
         self._check_joints()
         watch = self._cache_watch
+        epoch = self._epoch_for((number,))
         if self._is_remote:
-            row = self._decoded([item], self.epoch)[0]
+            row = self._decoded([item], epoch)[0]
         else:
-            location = self.row_table.locate(number, self._epoch.get())
+            location = self.row_table.locate(number, epoch)
             row = decoding.row(repeats.redrawn(location, item), fetching.directly)
         watch.note_rows(1)
-        return self.transform(row) if self.transform else row
+        return self._functions.apply(row, self.row_table, number)
+
+    def _mapped(self, row: Row, item: int | str) -> Any:
+        return self._functions.apply(row, self.row_table, self._keys.number(item))
 
     def _fetched(self, items: Sequence[int | str], epoch: int) -> Iterator[fetching.Fetched]:
         """These rows on their way, each after its position in `items`."""
@@ -251,7 +275,7 @@ class ShardReader:
 
     def __getitems__(self, items: Sequence[int]) -> list[Any]:
         """A batch, as a DataLoader asks for it."""
-        return self.batch(items, self.epoch)
+        return self.batch(items, self._epoch_for(items))
 
     def batch(self, items: Sequence[int], epoch: int) -> list[Any]:
         """Read several rows at once, as they are in an epoch.
@@ -262,39 +286,47 @@ class ShardReader:
         Raises:
             ShardError: A row cannot be read. With `on_bad_files`, only if that holds for all of them.
         """
-        rows = [row for _, row in self._untransformed(items, epoch)]
-        return list(map(self.transform, rows)) if self.transform else rows
+        items = list(items)
+        rows = self._unmapped(items, epoch)
+        if not self._functions:
+            return [row for _, row in rows]
+        return [self._mapped(row, items[position]) for position, row in rows]
 
-    def _untransformed(self, items: Sequence[int], epoch: int) -> list[tuple[int, Row]]:
+    def _unmapped(
+        self, items: Sequence[int], epoch: int, canvas: Canvas | None = None, may_be_empty: bool = False
+    ) -> list[tuple[int, Row]]:
         """The rows that can be read, each after its position in `items`."""
         items, watch = list(items), self._cache_watch
         fetched = list(self._fetched(items, epoch))
         rows: list[tuple[int, Row]] = []
         for start in range(0, len(fetched), _CROPPED_TOGETHER):
-            rows += self._decoded_together(fetched[start : start + _CROPPED_TOGETHER])
+            rows += self._decoded_together(fetched[start : start + _CROPPED_TOGETHER], canvas)
         self._skipper.report()
         watch.note_rows(len(items))
-        if items and not rows:
+        if items and not rows and not may_be_empty:
             return [(0, self._decoded(items[:1], epoch)[0])]  # No batch can be empty, so this raises the fault.
         return rows
 
-    def _decoded_together(self, fetched: list[fetching.Fetched]) -> Iterable[tuple[int, Row]]:
+    def _decoded_together(self, fetched: list[fetching.Fetched], canvas: Canvas | None) -> Iterable[tuple[int, Row]]:
         """After any fault, the rows are made again one by one, so that it is raised or skipped with its own row."""
         located: list[Any] = [(location, fetch) for _, location, fetch in fetched if decoding.can_wait(location)]
         if len(located) == len(fetched) and self.row_table.is_cropped:
             with contextlib.suppress(ShardError):
-                return zip((position for position, _, _ in fetched), decoding.rows(located), strict=True)
+                return zip((position for position, _, _ in fetched), decoding.rows(located, canvas), strict=True)
         return self._skipper.good(fetched, decoding.row)
 
     def __iter__(self) -> Iterator[Any]:
         self._check_joints()
-        return self._rows(fetching.in_order(self.row_table, range(len(self)), self.epoch))
+        return self._rows(self._epoch_for(()))
 
-    def _rows(self, fetched: Iterable[fetching.Fetched]) -> Iterator[Any]:
-        watch = self._cache_watch
-        for _, row in self._skipper.good(fetched, decoding.row):
+    def _rows(self, epoch: int) -> Iterator[Any]:
+        watch, table = self._cache_watch, self.row_table
+        may_replay = table.is_random and not self._epoch.is_set and epochs.torch_pass() is None
+        for number, row in self._skipper.good(fetching.in_order(table, range(len(self)), epoch), decoding.row):
+            if may_replay:
+                self._replays.note_row(number)
             watch.note_rows(1)
-            yield self.transform(row) if self.transform else row
+            yield self._functions.apply(row, table, number)
         self._skipper.report()
 
     def pose(self, pose_id: int | str) -> Any:
@@ -332,16 +364,29 @@ class ShardReader:
                 pose[name] = [row[name] for row in rows]
         return pose
 
-    def over(self, table: RowTable) -> "ShardReader":
-        """Read another table's rows.
-
-        Returns:
-            A reader with this one's transform, epoch and `on_bad_files`.
-        """
+    def _over(self, table: RowTable) -> "ShardReader":
+        """Return a reader of another table, with this one's transform, epoch and `on_bad_files`."""
         reader = copy.copy(self)
         reader.row_table = table
         reader._joints_checked = False
-        reader._epoch = SharedInteger(self.epoch)
+        reader._epoch = self._epoch.copy()
+        return reader
+
+    def map(self, function: Callable[[Row], Any]) -> "ShardReader":
+        """Call a function on each row, such as a colour jitter. This reader stays as it is.
+
+        The function gets a row last, also after queries and crops that are added later. `Loader` seeds its draws.
+
+        Returns:
+            A reader of what the function returns.
+
+        Raises:
+            UsageError: `function` cannot be called.
+        """
+        if not callable(function):
+            raise UsageError(f"map takes a function of a row, and this is a {type(function).__name__}.")
+        reader = self._over(self.row_table)
+        reader._functions = self._functions.then(function)
         return reader
 
     def table(self, fields: Iterable[str] = ()) -> "pyarrow.Table":
@@ -355,7 +400,7 @@ class ShardReader:
         """
         import pyarrow
 
-        from .arrow_columns import arrow_column
+        from .scanning import arrow_column
 
         fields = [fields] if isinstance(fields, str) else fields
         wanted = list(dict.fromkeys([*self.row_table.fixed, *fields]))
@@ -375,7 +420,7 @@ class ShardReader:
         Raises:
             UsageError: A field is unknown, or cannot have such a value.
         """
-        return self.over(queries.where(self.row_table, condition, columns, self.epoch, self._skipper))
+        return self._over(queries.where(self.row_table, condition, columns, self.epoch, self._skipper))
 
     def select(self, chosen: Iterable[Any]) -> "ShardReader":
         """Keep the rows with these keys or numbers, or those where a boolean mask is true.
@@ -387,24 +432,25 @@ class ShardReader:
             UsageError: There is no such row, or the mask has another length.
             NamingError: Several rows have a key.
         """
-        return self.over(select(self.row_table, chosen, self._keys))
+        return self._over(select(self.row_table, chosen, self._keys))
 
-    def partition(self, fractions: Sequence[float], by: str = "pose", seed: int = 0) -> list["ShardReader"]:
+    def partition(self, fractions: Sequence[float], by: str | None = None, seed: int = 0) -> list["ShardReader"]:
         """Split the rows, for example into training and validation. Appending poses later moves none of these.
 
         Args:
             fractions: The size of each part. Each value is placed by its own hash, so these hold on average.
-            by: "pose", or the field whose values must each stay in one part.
+            by: "pose", or the field whose values must each stay in one part. By default, each sequence stays in one
+                part, and so does each pose that is in no sequence.
             seed: Another seed gives another split.
 
         Returns:
             A reader for each fraction.
 
         Raises:
-            UsageError: The fractions do not add up to 1, or a row has no single value of `by`.
+            UsageError: The fractions do not add up to 1, a row has no single value of `by`, or a part is empty.
         """
         parts = queries.partition(self.row_table, fractions, by, seed, self.epoch, self._skipper)
-        return list(map(self.over, parts))
+        return list(map(self._over, parts))
 
     def labels(self) -> list[Any]:
         """Read the labels, from the indexes alone.
@@ -428,10 +474,12 @@ class ShardReader:
         Raises:
             UsageError: The set has no labels, or none of this form.
         """
-        return self.over(queries.with_label(self.row_table, label, self.epoch, self._skipper))
+        return self._over(queries.with_label(self.row_table, label, self.epoch, self._skipper))
 
     def clips(self, length: int, step: int = 1, stride: int = 1) -> "ShardReader":
-        """Group the frames of each view into clips, which cross no gap. Poses must be named like walk/7.
+        """Group frames into clips, which cross no gap. Poses must be named like walk/7.
+
+        With rows="pose", a clip has all views, and each frame's item is a list with one for each.
 
         Args:
             length: The frames in a clip.
@@ -442,9 +490,9 @@ class ShardReader:
             A reader whose rows have `frames`, and a list in each column.
 
         Raises:
-            UsageError: The rows are not stored views of such poses.
+            UsageError: The rows are not stored views or poses with such names.
         """
-        return self.over(queries.clips(self.row_table, length, step, stride, self.epoch, self._skipper))
+        return self._over(queries.clips(self.row_table, length, step, stride, self.epoch, self._skipper))
 
     def join(self, other: "ShardReader") -> "ShardReader":
         """Add the columns of another reader, matched by key.
@@ -473,13 +521,14 @@ class ShardReader:
         Raises:
             UsageError: The geometry has no keypoints or boxes, or the views or frames of a row differ in their count.
         """
-        return self.over(Instances(self.row_table, geometry, self.epoch, self._skipper))
+        return self._over(Instances(self.row_table, geometry, self.epoch, self._skipper))
 
     def skeleton(self, joints: Sequence[str], rename: Mapping[str, str] | None = None) -> "ShardReader":
         """Map the keypoints onto other joints by name, with their bones and flip pairs.
 
         Args:
-            joints: The names of the new joints, in order. Those that a set lacks are unlabelled.
+            joints: The names of the new joints in order, or that of a skeleton such as "coco". Those that a set lacks
+                are unlabelled.
             rename: From a set's name of a joint to the new one.
 
         Returns:
@@ -488,7 +537,7 @@ class ShardReader:
         Raises:
             UsageError: A set names no joints or has none of these, or `rename` names one that no set has.
         """
-        return self.over(Skeleton(self.row_table, joints, rename))
+        return self._over(Skeleton(self.row_table, joints, rename))
 
     def crop(
         self,
@@ -501,11 +550,11 @@ class ShardReader:
         *,
         padding: float | None = None,
         shift: float = 0,
-        antialias: bool = False,
+        antialias: bool = True,
         perspective: bool = False,
         geometry: Geometry | None = None,
     ) -> "ShardReader":
-        """Crop each row to one size. All fields with a role move together, and the others stay as they are.
+        """Crop each row to one size. All fields with a role move together.
 
         Args:
             size: Pixels, or (height, width).
@@ -531,7 +580,7 @@ class ShardReader:
         cropper = Cropper.of(
             size, box, padding, rotate, scale, flip, seed, shift=shift, antialias=antialias, perspective=perspective
         )
-        return self.over(Crops(self.row_table, cropper, geometry))
+        return self._over(cropping.crop(self.row_table, cropper, geometry))
 
     def show(
         self,
@@ -548,7 +597,7 @@ class ShardReader:
             keypoints: A field such as "npz.keypoints2d", to draw in the place of the geometry.
             out: A file to save all pages to.
             page: The page to return, from 1.
-            tile_size: The longer side of each picture on the sheet, in pixels.
+            tile_size: The longer side of each image on the sheet, in pixels.
 
         Returns:
             That page, which a notebook shows inline.
@@ -562,34 +611,35 @@ class ShardReader:
 
 
 def concat(readers: Iterable[ShardReader]) -> ShardReader:
-    """Put the rows of several readers one after the other.
+    """Put the rows of several readers one after the other, in the first one's depth unit, box format and joint order.
 
     Returns:
         A reader whose rows also have `source`: 0, 1, and so on. A column that a set lacks is None.
 
     Raises:
-        UsageError: The readers differ in their kind of row, their transform or `on_bad_files`.
+        UsageError: The readers differ in their kind of row, in `on_bad_files`, or in a convention such as the axes.
     """
     readers = [] if isinstance(readers, (ShardReader, str)) else list(readers)
     if not readers or not all(isinstance(reader, ShardReader) for reader in readers):
         raise UsageError("concat takes a list of ShardReaders, as in ps.concat([synthetic, real]).")
-    if len({(reader.transform, reader._on_bad_files) for reader in readers}) > 1:
-        raise UsageError(
-            "The readers differ in transform or on_bad_files. Give all the same, or set transform on the result."
-        )
-    return _combined(readers, Concat([reader.row_table for reader in readers]).check())
+    if len({reader._on_bad_files for reader in readers}) > 1:
+        raise UsageError("The readers differ in on_bad_files. Give all the same.")
+    combined = _combined(readers, conversions.concat([reader.row_table for reader in readers]))
+    combined._functions = Functions.of_concat([reader._functions for reader in readers])
+    return combined
 
 
 def _combined(readers: Sequence[ShardReader], table: RowTable) -> ShardReader:
     """A reader of a table that was made from several. Its epoch is that of the readers whose rows depend on theirs."""
-    combined = readers[0].over(table)
-    varying = [reader for reader in readers if reader.row_table.depends_on_epoch]
+    combined = readers[0]._over(table)
+    varying = [reader._epoch.copy() for reader in readers if reader.row_table.depends_on_epoch]
+    if len({epoch.number for epoch in varying}) > 1:
+        raise UsageError(
+            f"The readers are in the epochs {[epoch.number for epoch in varying]}, and the result has only one. "
+            "Combine them first, and call set_epoch on the result."
+        )
     if varying:
-        combined._epoch.set(varying[0].epoch)
-        combined._has_own_epoch = varying[0]._has_own_epoch
-    epochs = [reader.epoch for reader in varying]
-    if len(set(epochs)) > 1:
-        warn(f"The readers are in the epochs {epochs}, and the result has one: {epochs[0]}. Call set_epoch on it.")
+        combined._epoch = varying[0]
     return combined
 
 

@@ -1,20 +1,152 @@
 """A few fields of every row: from the table of small fields where it has them, and else from the tars."""
 
+import functools
+import heapq
+import itertools
+import operator
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from ..codecs import fields as inside
 from ..errors import UsageError
-from ..storage.progress import progress_bar
-from .rows.columns import resolve
-from .rows.locations import Row
+from ..storage.workers import progress_bar
+from . import decoding, fetching
+from .decoding import OpenFiles
+from .rows.columns import Column, Fetch, Location, Member, Row, resolve
+from .rows.options import Skipper
 from .rows.row_table import RowTable, Subset
-from .rows.skipping import Skipper
 from .rows.table_lookup import Wanted
-from .tar_scan import Field, Rows, TarScan, part_of_name, resolve_field
+
+_FRAME_NAME = re.compile(r"(?P<sequence>.+)/(?P<frame>[0-9]{1,18})", re.DOTALL)
+_ROWS_A_PROGRESS_STEP = 256
+
+Rows = list[tuple[int, Row]]  # Rows, each after its number.
 
 _ROWS_A_BLOCK = 32768
+
+
+class Field(NamedTuple):
+    name: str  # What the caller calls it.
+    column: str
+    path: str = ""  # Inside the column.
+    part_of_name: str | None = None  # "sequence" or "frame", for a field that is taken from the pose's name.
+
+
+def resolve_field(table: RowTable, name: str, field: str) -> Field:
+    parts_of_name = ("sequence", "frame") if "name" in table.queryable else ()
+    if field in table.fixed:
+        return Field(name, field)
+    if field in parts_of_name and field not in table.queryable:
+        return Field(name, "name", part_of_name=field)
+    return Field(name, *resolve(field, table.queryable, (*table.fixed, *parts_of_name)))
+
+
+class TarScan:
+    """One pass over a table for some fields."""
+
+    def __init__(self, table: RowTable, fields: list[Field], epoch: int, skipper: Skipper) -> None:
+        self._table = table
+        self._epoch = epoch
+        self._skipper = skipper
+        self._fixed = table.fixed
+        self._fields = [field for field in fields if not (field.name == field.column and field.name in table.fixed)]
+        self._names = tuple(dict.fromkeys(field.column for field in self._fields if field.column not in table.fixed))
+        self._inner_columns: dict[tuple[Column, str], Column] = {}
+
+    def runs(self) -> Iterator[Rows]:
+        fetched = fetching.in_order(self._table, range(len(self._table)), self._epoch, self._names)
+        scanned = self._skipper.good(fetched, self._pick)
+        while run := list(itertools.islice(scanned, _ROWS_A_PROGRESS_STEP)):
+            yield run
+
+    def _pick(self, location: Location, fetch: Fetch) -> Row:
+        cells = location.row
+        if location.steps:
+            cells = decoding.row(location, fetch, functools.partial(self._value, ""))
+        files: OpenFiles = {}
+        row = {name: cells[name] for name in self._fixed}
+        for name, column, path, part in self._fields:
+            cell = cells[column]
+            # After a step, a list may also be the decoded value of a single file.
+            is_list = type(cell) is list and column not in self._fixed and self._table.queryable[column].many
+            if is_list and self._table.queryable[column].nested:
+                value: Any = [[self._value(path, item, fetch, files) for item in of_frame] for of_frame in cell]
+            elif is_list:
+                value = [self._value(path, item, fetch, files) for item in cell]
+            else:
+                value = self._value(path, cell, fetch, files)
+            row[name] = part_of_name(value, part) if part else value
+        return row
+
+    def _value(self, path: str, cell: Any, fetch: Fetch, files: OpenFiles) -> Any:
+        if type(cell) is not Member:
+            return inside.pick(cell, path)
+        shard, number, column = cell
+        if (column, path) not in self._inner_columns:
+            self._inner_columns[column, path] = column.at(path)
+        return decoding.value(Member(shard, number, self._inner_columns[column, path]), fetch, files)
+
+
+def part_of_name(name: Any, part: str) -> str | int | None:
+    if isinstance(name, list):
+        return part_of_name(name[0], part)  # A clip goes by its first frame.
+    match = _FRAME_NAME.fullmatch(name) if isinstance(name, str) else None
+    if match is None:
+        return None
+    return int(match["frame"]) if part == "frame" else match["sequence"]
+
+
+def arrow_column(field: str, values: list[Any]) -> pa.Array:
+    """Arrays become nested lists, and dicts structs. What Arrow would have to cast is refused."""
+    try:
+        return _array(values)
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise UsageError(
+            f"One Arrow column cannot hold {field} exactly ({error}). Choose fewer rows or a field inside it, "
+            "or read it from the rows."
+        ) from None
+
+
+def _array(values: list[Any]) -> pa.Array:
+    present = [value for value in values if value is not None]
+    if not present:
+        return pa.nulls(len(values))
+    if len(present) < len(values):
+        is_present = np.array([value is not None for value in values])
+        return _array(present).take(pa.array(np.cumsum(is_present) - 1, mask=~is_present))
+    if all(isinstance(value, (np.ndarray, np.generic)) for value in values):
+        return _of_arrays(values)
+    if all(isinstance(value, dict) for value in values) and any(values):
+        keys = list(dict.fromkeys(key for value in values for key in value))
+        return pa.StructArray.from_arrays([_array([value.get(key) for value in values]) for key in keys], keys)
+    if all(isinstance(value, list) for value in values):
+        return _lists(list(map(len, values)), _array([item for value in values for item in value]))
+    types = set(map(type, values))
+    if len(types) > 1 and types != {int, float}:
+        raise TypeError("its types differ: " + ", ".join(sorted(kind.__name__ for kind in types)))
+    return pa.array(values)
+
+
+def _of_arrays(values: list[Any]) -> pa.Array:
+    # Texts of different lengths have different dtypes, and are still of one kind.
+    kinds = {(value.dtype.kind if value.dtype.kind in "US" else value.dtype.name, value.ndim) for value in values}
+    if len(kinds) > 1:
+        raise TypeError("its dtypes or ranks differ: " + ", ".join(sorted(f"{rank}-d {name}" for name, rank in kinds)))
+    flat = np.concatenate(values, axis=None)
+    array = pa.array(flat.astype(flat.dtype.newbyteorder("="), copy=False))
+    shapes = np.array([value.shape for value in values], np.int64)
+    for axis in reversed(range(shapes.shape[1])):
+        array = _lists(np.repeat(shapes[:, axis], shapes[:, :axis].prod(1)), array)
+    return array
+
+
+def _lists(lengths: Any, items: pa.Array) -> pa.Array:
+    kind = pa.ListArray if len(items) < 1 << 31 else pa.LargeListArray
+    return kind.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64), items)
 
 
 def rows(
@@ -24,40 +156,37 @@ def rows(
     resolved = [
         resolve_field(table, name, field) for name, field in ({name: name for name in table.fixed} | {**fields}).items()
     ]
-    has_table = any(stored.manifest.table for stored in table.sets)
-    runs = (
-        _runs_with_table(table, resolved, epoch, skipper)
-        if has_table
-        else TarScan(table, resolved, epoch, skipper).runs()
-    )
     with progress_bar("Scanning", "row", len(table), progress, delay=0.5) as bar:
-        for run in runs:
+        for run in _runs(table, resolved, epoch, skipper):
             bar.update(len(run))
             yield from run
     skipper.report()
 
 
-def _runs_with_table(table: RowTable, fields: list[Field], epoch: int, skipper: Skipper) -> Iterator[Rows]:
-    """Block by block, so that memory does not grow with the set."""
+def _runs(table: RowTable, fields: list[Field], epoch: int, skipper: Skipper) -> Iterator[Rows]:
+    """Yield all rows in short runs. Each value comes from the first that has it: the indexes, the table, the tars."""
     indexed = {field.name: table.from_index(field.column) for field in fields if field.column in ("source", "instance")}
     for start in range(0, len(table), _ROWS_A_BLOCK):
         numbers = np.arange(start, min(start + _ROWS_A_BLOCK, len(table)))
         columns = {name: array[numbers].tolist() for name, array in indexed.items() if array is not None}
-        kept, others = _filled(table, numbers, [field for field in fields if field.name not in columns], epoch, skipper)
-        columns |= others
-        yield [
-            (start + position, {field.name: columns[field.name][position] for field in fields})
-            for position in kept.tolist()
-        ]
+        others = [field for field in fields if field.name not in columns]
+        known, lacking_fields, needs_scan = _from_table(table, numbers, others)
+        columns |= known
+        scan = TarScan(Subset(table, numbers[needs_scan]), lacking_fields, epoch, skipper)
+        scanned = itertools.chain.from_iterable(scan.runs())
+        # What the tars give may be images, so it is not kept for the whole block.
+        positions = np.flatnonzero(needs_scan).tolist()
+        from_tars = ((positions[number], row) for number, row in scanned)
+        from_table: Iterator[tuple[int, Row]] = ((position, {}) for position in np.flatnonzero(~needs_scan).tolist())
+        merged = heapq.merge(from_tars, from_table, key=operator.itemgetter(0))
+        while run := list(itertools.islice(merged, _ROWS_A_PROGRESS_STEP)):
+            yield [(start + at, {name: column[at] for name, column in columns.items()} | row) for at, row in run]
 
 
-def _filled(
-    table: RowTable, numbers: Wanted, fields: list[Field], epoch: int, skipper: Skipper, progress: bool | None = False
-) -> tuple[np.ndarray, dict[str, list[Any]]]:
-    """The positions among `numbers` of the rows that can be read, and each field's value at every position.
-
-    The values come from the table of small fields where it has them, and else from the tars.
-    """
+def _from_table(
+    table: RowTable, numbers: Wanted, fields: list[Field]
+) -> tuple[dict[str, list[Any]], list[Field], np.ndarray]:
+    """Return the values that the metadata table has, the fields with gaps, and the rows with gaps."""
     count = len(table) if numbers is None else len(numbers)
     columns: dict[str, list[Any]] = {}
     lacking_fields = []
@@ -72,12 +201,19 @@ def _filled(
         if is_lacking.any():
             lacking_fields.append(field)
             needs_scan |= is_lacking
+    return columns, lacking_fields, needs_scan
+
+
+def _filled(
+    table: RowTable, fields: list[Field], epoch: int, skipper: Skipper
+) -> tuple[np.ndarray, dict[str, list[Any]]]:
+    """Return the numbers of the rows that can be read, and each field's value in every row."""
+    columns, lacking_fields, needs_scan = _from_table(table, None, fields)
     is_readable = ~needs_scan
     positions = np.flatnonzero(needs_scan)
     if len(positions):
-        is_whole = numbers is None and len(positions) == count
-        scanned = table if is_whole else Subset(table, positions if numbers is None else numbers[positions])
-        with progress_bar("Scanning", "row", len(scanned), progress, delay=0.5) as bar:
+        scanned = Subset(table, positions)
+        with progress_bar("Scanning", "row", len(scanned), delay=0.5) as bar:
             for scanned_run in TarScan(scanned, lacking_fields, epoch, skipper).runs():
                 bar.update(len(scanned_run))
                 at = positions[[number for number, _ in scanned_run]]
@@ -95,7 +231,7 @@ def values(
     """The numbers of the rows that can be read, and each field's values in those rows."""
     indexed = {field: table.from_index(field) for field in fields}
     others = [resolve_field(table, field, field) for field, array in indexed.items() if array is None]
-    numbers, columns = _filled(table, None, others, epoch, skipper, progress=None)
+    numbers, columns = _filled(table, others, epoch, skipper)
     if others:
         skipper.report()
     for field, column in columns.items():

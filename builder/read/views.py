@@ -1,6 +1,7 @@
 """The rows of a table as single views with their geometry, for checks, sheets, the viewer and exports."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..errors import MissingError, UsageError, abbreviate
@@ -11,12 +12,13 @@ from . import decoding, fetching, scanning
 from .decoding import OpenFiles
 from .rows import bindings
 from .rows.bindings import Bindings, FieldPath, ImageReader, ResolvedRoles
-from .rows.locations import Fetch, Location, Member, Row
-from .rows.row_table import RowId, RowTable, Subset
-from .rows.skipping import Skipper
+from .rows.columns import Fetch, Location, Member, Row, names_of_items, split_items
+from .rows.crop_steps import CropStep
+from .rows.options import Skipper
+from .rows.row_table import RowId, RowKind, RowTable, Subset
 
 _NO_ROLES = ResolvedRoles(Geometry(), {}, ())
-_LABEL_ROLES = tuple(role.name for role in roles.ROLES.values() if role.shapes and not role.is_picture)
+_LABEL_ROLES = tuple(role.name for role in roles.ROLES.values() if role.shapes and not role.is_image)
 
 
 class View(NamedTuple):
@@ -28,6 +30,7 @@ class View(NamedTuple):
     row: Row
     fixed: Row  # The part of the row that is no column. A column may be called `source` or `instance` too.
     roles: ResolvedRoles
+    camera: str | None  # The name of the view as it is stored. In a clip, the row's `view` also tells the frame.
 
     @property
     def geometry(self) -> Geometry:
@@ -75,7 +78,8 @@ def _decoded_rows(
 
     def make(location: Location, fetch: Fetch) -> Row:
         cells = {name: bindings.read_by(location.row[name], read_image) for name in images} if read_image else {}
-        return decoding.row(Location(location.row | cells, location.steps), fetch, value)
+        steps = [replace(step, keeps_records=True) if isinstance(step, CropStep) else step for step in location.steps]
+        return decoding.row(Location(location.row | cells, tuple(steps)), fetch, value)
 
     return Skipper("error").good(fetching.in_order(table, numbers, epoch, names), make)
 
@@ -84,35 +88,40 @@ def _views_of_row(
     table: RowTable, number: int, epoch: int, row: Row, per_item: list[str], all_roles: list[ResolvedRoles]
 ) -> Iterator[View]:
     items, identity = table.kind.items, table.identify(number)
-    for position, view in enumerate(bindings.split(row, items, per_item)):
-        if items:
-            name = row[items][position]
-            view |= {"view": name, "key": f"{row['key']}/{name}" if items == "views" else f"{row['key']} frame {name}"}
+    for (frame, name), view in zip(names_of_items(row, items), split_items(row, items, per_item), strict=True):
+        camera = view.get("view") if name is None and table.has_poses else name
+        if name is not None:
+            view |= {"view": name, "key": f"{view['key']}/{name}"}
+        if frame is not None:
+            view |= {"view": frame if name is None else f"{name} {frame}", "key": f"{view['key']} frame {frame}"}
         fixed = {name: view[name] for name in table.fixed}
-        yield View(number, identity, epoch, view, fixed, all_roles[0] if all_roles else _NO_ROLES)
+        yield View(number, identity, epoch, view, fixed, all_roles[0] if all_roles else _NO_ROLES, camera)
 
 
-def measured_views(table: RowTable, numbers: Sequence[int], geometry: Geometry | None, epoch: int) -> Iterator[View]:
+def measured_views(
+    table: RowTable, numbers: Sequence[int], geometry: Geometry | None, epoch: int, with_images: bool = True
+) -> Iterator[View]:
     """Views with only what `View.arrays` needs. The image is zeros of its size.
 
     Labels are scanned field by field, as queries do, so they come from wherever a query would find them.
     """
     bound = bindings.bindings(table, geometry)
-    if any(table.queryable[name].computed for name in bound.columns_to_read()):
-        # Labels and pictures then come from the same steps, which should run only once.
+    is_nested = table.kind is RowKind.CLIP and table.has_views
+    if is_nested or any(table.queryable[name].computed for name in bound.columns_to_read()):
+        # Labels and images then come from the same steps, which should run only once.
         yield from read_views(table, numbers, bound, epoch, bound.columns_to_read(), bindings.blank_image)
         return
 
     labels = {paths[0] for each in bound.all_roles() for paths in each.only(_LABEL_ROLES).field_paths.values()}
-    pictures = tuple(bound.columns_to_read(roles.PICTURES))
-    per_item = [name for name in pictures if table.queryable[name].many]
+    images = tuple(bound.columns_to_read(roles.IMAGE_ROLES)) if with_images else ()
+    per_item = [name for name in images if table.queryable[name].many]
     per_item += [_scanned_name(path) for path in labels if table.queryable[path.column].many]
     roles_by_part = [[_as_scanned(resolved) for resolved in part.roles] for part in bound.parts]
 
     fields = {_scanned_name(path): path.dotted for path in sorted(labels)}
     label_rows = scanning.rows(Subset(table, numbers), fields, epoch, Skipper("error"), progress=False)
-    picture_rows = _decoded_rows(table, numbers, bound, epoch, pictures, bindings.blank_image)
-    for (number, row), (_, label_row) in zip(picture_rows, label_rows, strict=True):
+    image_rows = _decoded_rows(table, numbers, bound, epoch, images, bindings.blank_image)
+    for (number, row), (_, label_row) in zip(image_rows, label_rows, strict=True):
         yield from _views_of_row(
             table, number, epoch, row | label_row, per_item, roles_by_part[bound.part_number(number)]
         )
@@ -125,7 +134,7 @@ def _scanned_name(path: FieldPath) -> str:
 
 def _as_scanned(resolved: ResolvedRoles) -> ResolvedRoles:
     """The roles in a row that has each label under its `_scanned_name`."""
-    field_paths = dict(resolved.only(roles.PICTURES).field_paths)
+    field_paths = dict(resolved.only(roles.IMAGE_ROLES).field_paths)
     for key, paths in resolved.only(_LABEL_ROLES).field_paths.items():
         field_paths[key] = [FieldPath(_scanned_name(paths[0]), "")]
     return ResolvedRoles(resolved.geometry, field_paths, resolved.visible_columns)

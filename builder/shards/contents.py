@@ -1,55 +1,26 @@
-"""What each pose holds, as one number, from an index alone. It is the same in every layout and shard size."""
+"""What each pose holds, from an index alone, and how two lists of shards differ. Layout and shard size do not count."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import xxhash
 
 from ..format.index import Index
+from .prefetch_pool import load_indexes
+from .scanned_shard import ScannedShard
+from .shard import Shard
 
 NAME_COLUMN = "name"
 PoseKey = int | str  # A pose's id, or the key of a flat sample.
-FileMark = tuple[int, int]  # The size and the checksum of a file.
+FileChecksum = tuple[int, int]  # The size and the checksum of a file.
 
 
 def digest(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
 
 
-def mark_of(data: bytes) -> FileMark:
+def checksum_of(data: bytes) -> FileChecksum:
     return len(data), xxhash.xxh3_64_intdigest(data)
-
-
-def pose_keys(index: Index) -> list[PoseKey]:
-    if index.flat:
-        return [index.views[view] for view in index.view_of]
-    return list(index.pose_ids.tolist())
-
-
-def pose_digests(index: Index, split: str) -> dict[PoseKey, int]:
-    """For each pose, a hash of its split and id, and of the column, view, extension and bytes of each of its files."""
-    cells = np.asarray(index.cells).reshape(len(index.pose_of), len(index.columns))
-    extensions = _digests(index.extensions)[np.asarray(index.extension_of)]
-    members = _mixed(_mixed(np.asarray(index.checksums) + extensions) + np.asarray(index.sizes))
-    views = _digests(index.views)[np.asarray(index.view_of)]
-    files = _mixed(_mixed(members[cells] + _digests(index.columns)) + views[:, None])
-    rows = np.where(cells >= 0, files, np.uint64(0)).sum(axis=1, dtype=np.uint64)
-    # A sum does not depend on the order of the views or of the columns.
-    poses = np.add.reduceat(rows, np.asarray(index.pose_starts)[:-1])
-    keys = pose_keys(index)
-    return dict(zip(keys, _mixed(poses + _digests([f"{split}/{key}" for key in keys])).tolist(), strict=True))
-
-
-def _digests(texts: Sequence[str]) -> np.ndarray:
-    return np.array([digest(text) for text in texts], np.uint64)
-
-
-def _mixed(numbers: np.ndarray) -> np.ndarray:
-    """The last step of SplitMix64, after which each bit depends on all the bits before."""
-    numbers = (numbers ^ (numbers >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    numbers = (numbers ^ (numbers >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return numbers ^ (numbers >> np.uint64(31))
 
 
 def name_members(index: Index) -> dict[int, int]:
@@ -65,17 +36,79 @@ def name_members(index: Index) -> dict[int, int]:
     return members
 
 
-def name_marks(index: Index) -> dict[int, FileMark]:
-    """The names of the poses, as far as an index knows them. `mark_of(name.encode())` compares with these."""
+def name_checksums(index: Index) -> dict[int, FileChecksum]:
+    """The names of the poses, as far as an index knows them. `checksum_of(name.encode())` compares with these."""
     return {pose_id: (index.sizes[member], index.checksums[member]) for pose_id, member in name_members(index).items()}
 
 
-def columns_and_views(index: Index) -> dict[PoseKey, set[str]]:
-    """For each pose, its columns, and its views as `view NAME`."""
-    cells = np.asarray(index.cells).reshape(len(index.pose_of), len(index.columns))
-    found = {}
-    for key, (first, end) in zip(pose_keys(index), itertools.pairwise(index.pose_starts), strict=True):
-        found[key] = {index.columns[column] for column in np.flatnonzero((cells[first:end] >= 0).any(axis=0))}
-        if not index.flat:
-            found[key].update(f"view {index.views[view]}" for view in index.view_of[first:end])
-    return found
+class PoseContent(NamedTuple):
+    columns: dict[str, int]  # The `column_digest` of each.
+    name: FileChecksum | None
+
+
+def column_digest(files: Iterable[tuple[str, str, int, int]]) -> int:
+    """Hash the view, extension, size and checksum of a column's file in each view of one pose.
+
+    The records of removed poses hold this digest, so it must never change.
+    """
+    return digest(
+        "\n".join(sorted(f"{view}\0{extension}\0{size}\0{checksum}" for view, extension, size, checksum in files))
+    )
+
+
+def poses_in(index: Index) -> dict[PoseKey, PoseContent]:
+    files: dict[PoseKey, dict[str, list[tuple[str, str, int, int]]]] = {}
+    for column in index.columns:
+        for line, member in enumerate(index.column(column)):
+            if member >= 0:
+                view = index.views[index.view_of[line]]
+                extension = index.extensions[index.extension_of[member]]
+                of_pose = files.setdefault(view if index.flat else index.pose_of[line], {})
+                of_pose.setdefault(column, []).append((view, extension, index.sizes[member], index.checksums[member]))
+    names: Mapping[Any, FileChecksum] = name_checksums(index)
+    return {
+        key: PoseContent({column: column_digest(each) for column, each in columns.items()}, names.get(key))
+        for key, columns in files.items()
+    }
+
+
+class Difference(NamedTuple):
+    """The poses of the shards that only one of two sides has."""
+
+    old: dict[PoseKey, PoseContent]
+    new: dict[PoseKey, PoseContent]
+
+    @property
+    def added(self) -> list[Any]:
+        return sorted(self.new.keys() - self.old.keys())
+
+    @property
+    def removed(self) -> list[Any]:
+        return sorted(self.old.keys() - self.new.keys())
+
+    @property
+    def changed(self) -> dict[Any, list[str]]:
+        """The columns that differ in each pose that both sides have."""
+        changed = {}
+        for key in sorted(self.old.keys() & self.new.keys()):
+            differing = self.old[key].columns.items() ^ self.new[key].columns.items()
+            if differing:
+                changed[key] = sorted({column for column, _ in differing})
+        return changed
+
+
+def difference(old: Sequence[Shard], new: Sequence[Shard]) -> Difference:
+    """Compare the shards of one split. Only a tar that has no index is read."""
+    common = {shard.sha256 for shard in old} & {shard.sha256 for shard in new} - {None}
+    old = [shard for shard in old if shard.sha256 not in common]
+    new = [shard for shard in new if shard.sha256 not in common]
+    return Difference(_poses_of(old), _poses_of(new))
+
+
+def _poses_of(shards: Sequence[Shard]) -> dict[PoseKey, PoseContent]:
+    load_indexes(shards)
+    poses: dict[PoseKey, PoseContent] = {}
+    for shard in shards:
+        poses |= poses_in(shard.scan(deep=True).index if isinstance(shard, ScannedShard) else shard.index)
+        shard.release()
+    return poses

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from ..errors import DecodeError, abbreviate, warn
+from ..errors import DecodeError, NamingError, abbreviate
 from ..storage.store import Store
 
 _KEYWORDS = {
@@ -27,7 +27,9 @@ def find(store: Store, paths: Collection[str], beside: Collection[str]) -> dict[
 
     `paths` are all tars below the root. Those `beside` it are `train` unless a rule finds other ones for that.
     """
-    if not (splits := _declared(store, paths)):
+    declared = _declared(store, paths)
+    splits = dict(declared)
+    if not declared:
         for path in paths:
             if found := _SHARDED.fullmatch(path):
                 splits.setdefault(found[1], []).append(path)
@@ -40,9 +42,15 @@ def find(store: Store, paths: Collection[str], beside: Collection[str]) -> dict[
     for split, each in splits.items():
         for path in each:
             if homes.setdefault(path, split) != split:
-                warn(f"{store.label(path)} is in both {homes[path]} and {split}, so its rows come in both.")
-    if splits and (rest := [path for path in beside if path not in homes]):
-        warn(f"{store.label()}: left out {abbreviate(rest)}, which no split has. Name a tar as the source to read it.")
+                raise NamingError(
+                    f"{store.label(path)} is in both {homes[path]} and {split}, so its rows would come in both. "
+                    "Rename it, give the splits under `configs` in README.md, or name one folder or tar as the source."
+                )
+    if splits and not declared and (rest := [path for path in beside if path not in homes]):
+        raise NamingError(
+            f"{store.label()} has the splits {abbreviate(list(splits))}, and none of them has {abbreviate(rest)}. "
+            "Move that into a split's folder or elsewhere, or name one folder or tar as the source."
+        )
     return {split: each for split, each in splits.items() if each}
 
 
@@ -54,13 +62,13 @@ def _matching(patterns: dict[str, str], paths: Collection[str]) -> dict[str, lis
 def _declared(store: Store, paths: Collection[str]) -> dict[str, list[str]]:
     import yaml
 
-    from .. import yaml_text
+    from .. import text_files
 
     text = (store.read("README.md") or b"").decode("utf-8-sig", "replace")
     if not (front := re.match(r"\s*---[ \t]*\r?\n(.*?)\n---", text, re.DOTALL)) or "configs" not in front[1]:
         return {}
     try:
-        configs = yaml_text.load(front[1]).get("configs") or [{}]
+        configs = text_files.load_yaml(front[1]).get("configs") or [{}]
         chosen = max(configs, key=lambda each: (bool(each.get("default")), each.get("config_name") == "default"))
         if str(chosen.get("description")).startswith("Shards "):
             return {}  # Our own card, whose manifest is lost. It may be out of date.
@@ -69,7 +77,8 @@ def _declared(store: Store, paths: Collection[str]) -> dict[str, list[str]]:
         cause = " ".join(str(error).split())
         raise DecodeError(f"The configs in {store.label('README.md')} cannot be read ({cause}). Fix them.") from None
     if splits and len(configs) > 1 and not chosen.get("default") and chosen.get("config_name") != "default":
-        warn(f"{store.label()} has several configs. Reading {chosen.get('config_name')}; for another, name its folder.")
+        names = abbreviate([str(each.get("config_name")) for each in configs])
+        raise NamingError(f"{store.label()} has the configs {names}, and no default. Name one's folder as the source.")
     return splits
 
 

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 
-from ..errors import DamagedError, MissingError, SetupError, ShardError
+from ..errors import DamagedError, MissingError, ReplacedError, SetupError, ShardError
 from ..format import index as index_format
 from ..format import manifest as manifests
 from ..format import versions
@@ -14,6 +14,7 @@ from ..format.schema import Schema
 from ..storage.file import File
 from ..storage.leases import Lease
 from ..storage.store import Store
+from . import indexing
 from .shard import Shard, TarRecord
 
 
@@ -22,11 +23,16 @@ class IndexedShard(Shard):
 
     entry: Entry
 
-    def __init__(self, store: Store, folder: str, entry: Entry, lease: Lease | None = None) -> None:
+    def __init__(
+        self, store: Store, folder: str, entry: Entry, lease: Lease | None = None, rebuilds_index: bool = False
+    ) -> None:
+        """With `rebuilds_index`, a damaged index is made again from the tar, for a write that mends the shard."""
         super().__init__(store, folder, entry.name, TarRecord.of_entry(entry))
         self.entry = entry
         self.by_range = not store.local and not entry.compressed
+        self.has_rebuilt_index = False
         self._lease = lease
+        self._rebuilds_index = rebuilds_index
 
     def with_index(self, data: bytes) -> "IndexedShard":
         """For a tar that was just written, and whose index is not stored yet."""
@@ -88,10 +94,20 @@ class IndexedShard(Shard):
             if (index.tar, len(index.pose_of), len(index.pose_starts) - 1) != (entry.sha256, entry.rows, entry.poses):
                 raise DamagedError("does not agree with the manifest")
         except DamagedError as error:
+            if self._rebuilds_index:
+                return self._rebuilt_index()
             remedy = f"Rebuild it with `pose-shards index {self.store.label()}`."
+            if not self.store.local:
+                remedy = "Pack one of its poses again with --replace, which rebuilds it."
             raise self.damaged(f"its index {name} {error}", remedy) from None
         if cache and cached is None:
             cache.put(entry.index_sha256, data)
+        return index
+
+    def _rebuilt_index(self) -> Index:
+        index = indexing.scan(self.local().stream(), self.label, deep=True).index
+        self.check_sha256(index.tar)
+        self.has_rebuilt_index = True
         return index
 
     def _read_index(self, name: str) -> bytes | None:
@@ -101,15 +117,26 @@ class IndexedShard(Shard):
         return data
 
     def damaged(self, what: str, remedy: str = "") -> DamagedError:
-        if self.store.local and self._was_replaced():
-            return DamagedError(f"{self.label} was replaced after the source was opened. Open the source again.")
+        self.refuse_if_replaced()
         return super().damaged(what, remedy)
 
+    def refuse_if_replaced(self) -> None:
+        """A tar that a later version has replaced is no damaged data, so `on_bad_files` must not skip it."""
+        if self._was_replaced():
+            raise ReplacedError(
+                f"{self.label} was replaced after the source was opened, and its version is no longer kept. Open the "
+                "source again. To train while others write, read a tag."
+            )
+
     def _was_replaced(self) -> bool:
-        """Whether the folder has moved on without keeping this tar, as it does when an earlier release writes."""
-        if os.path.exists(self.store.label(self.folder + versions.kept_name(self.entry.sha256))):
+        """Return True if the set has moved on without keeping this tar, as where it cannot see its readers."""
+        if self.store.local and os.path.exists(self.store.label(self.folder + versions.kept_name(self.entry.sha256))):
             return False
-        for name in (manifests.PENDING, manifests.NAME):
+        if not self.store.local:
+            with contextlib.suppress(MissingError):
+                self.store.open(self.path).read(0, 1)
+                return False
+        for name in (manifests.PENDING, manifests.NAME) if self.store.local else (manifests.NAME,):
             try:
                 now = manifests.loads(self.store.read(self.folder + name) or b"{}", name)
             except ShardError:

@@ -14,13 +14,14 @@ from ..codecs import npy
 from ..codecs.fields import Fields
 from ..codecs.registry import codec_for
 from ..errors import DamagedError, LimitError, NamingError
-from ..format import layouts, tar
+from ..format import layouts, takes, tar
 from ..format import schema as schemas
 from ..format.grouping import Group, Grouping, group_members, in_pose
 from ..format.index import Index
 from ..format.layouts import Place
 from ..format.manifest import Entry
 from ..format.schema import Schema
+from . import segments
 
 checksum = xxhash.xxh3_64_intdigest
 _LARGEST_LABEL = 1 << 20
@@ -33,7 +34,6 @@ class Indexed:
     layout: str | None
     strays: list[str]
     unreadable: list[str]
-    ends_short: bool  # The last pose or sample has fewer files than the one before.
     doubt: str | None  # That the names make rows which nobody meant.
     ended: bool = True  # The tar has an end-of-archive mark.
 
@@ -42,7 +42,8 @@ class Indexed:
         ends = (None, None) if index.flat else (index.pose_of[0], index.pose_of[-1])
         counts = len(index.pose_of), len(index.pose_starts) - 1, len(index.offsets)
         digest = hashlib.sha256(index_bytes).hexdigest()
-        return Entry(name, size, index.tar, digest, *counts, ends[0], ends[1], self.schema, compressed)
+        frames = segments.frame_counts(index)
+        return Entry(name, size, index.tar, digest, *counts, ends[0], ends[1], self.schema, compressed, frames=frames)
 
 
 class Listing:
@@ -54,6 +55,7 @@ class Listing:
         self._records: list[tuple[int, int, int, int]] = []  # Offset, checksum, size, and the number of its kind.
         self._kinds: dict[Fields, int] = {(): 0}
         self._labels: dict[int, bytes] = {}  # By offset: the members that may turn out to be labels.
+        self._segments = segments.SegmentListing()
 
     def add(self, name: str, offset: int, size: int, data: bytes | None, extension: str) -> None:
         self.names.append(name)
@@ -65,6 +67,8 @@ class Listing:
         self._records.append((offset, checksum(data), size, kind))
         if size <= _LARGEST_LABEL and (extension == "cls" or (extension == "npy" and "label" in name)):
             self._labels[offset] = data
+        elif extension in ("json", takes.TABLE_EXTENSION):
+            self._segments.add(name, offset, data)
 
     def link(self, targets: list[int]) -> None:
         self._records = [self._records[target] for target in targets]
@@ -102,7 +106,11 @@ class Listing:
             if whole := [value for value in labels if isinstance(value, int)]:
                 schema[label]["range"] = [min(whole), max(whole)]
         head = {"flat": grouping.flat, "columns": columns, "views": list(views)}
-        head |= {"unnamed": sorted(unnamed)} if unnamed else {}
+        head |= {"unnamed": sorted(unnamed)} if unnamed and not self._segments else {}
+        if self._segments and not grouping.flat:
+            kinds = list(self._kinds)
+            members = [segments.Listed(offset, digest, kinds[kind]) for offset, digest, _, kind in self._records]
+            head |= self._segments.finish(groups, members, schema)
         layout = None if grouping.flat else "tree" if groups[0].match.is_tree else "webdataset"
         bad = self._kinds.get((((), schemas.UNREADABLE, ()),))
         return Indexed(
@@ -111,7 +119,6 @@ class Listing:
             layout,
             [self.names[number] for number in grouping.strays],
             [self.names[n] for n in sorted(set(cells)) if n >= 0 and self._records[n][3] == bad] if bad else [],
-            len(groups) > 1 and len(max(groups, key=lambda group: group.members[-1]).members) < len(groups[-2].members),
             grouping.doubt,
         )
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from ..errors import abbreviate, warn
+from ..errors import NamingError, abbreviate, warn
 from ..format.index import Index
 from ..format.schema import Schema
 from ..storage.file import File
@@ -13,7 +13,7 @@ from ..storage.store import Store
 from . import indexing
 from .indexed_shard import IndexedShard
 from .indexing import Indexed
-from .shard import DATA_FAULTS, Shard, TarRecord, sha256_of
+from .shard import DATA_FAULTS, Shard, TarRecord
 
 
 class ScannedShard(Shard):
@@ -25,11 +25,11 @@ class ScannedShard(Shard):
         folder: str,
         name: str,
         record: TarRecord | None = None,
-        stamp: str = "",
+        etag: str = "",
         listed: IndexedShard | None = None,
     ) -> None:
         super().__init__(store, folder, name, record)
-        self.stamp, self._listed, self._hashed = stamp, listed, False
+        self.etag, self._listed, self._hashed = etag, listed, False
         self.scanned: Indexed | None = None
 
     @property
@@ -38,7 +38,7 @@ class ScannedShard(Shard):
 
     @property
     def version(self) -> str:
-        return self._listed.version if self._listed else self.stamp
+        return self._listed.version if self._listed else self.etag
 
     def open_local(self) -> File:
         return self._listed.open_local() if self._listed else super().open_local()
@@ -69,30 +69,34 @@ class ScannedShard(Shard):
             raise self.damaged(f"it has {rows} rows, and {self.record.by} says {self.record.rows}")
 
     def judge(self, found: Indexed, say: Callable[[str], None], trusted: bool) -> None:
-        """Say what a scan left out, and refuse a tar that looks cut."""
+        """Refuse a tar that may be cut or whose samples are not clear, and say which other files are in no row."""
+        accept = "accept it with `pose-shards index --force`"
         vouched = trusted or (self.record is not None and self.record.sha256 is not None)
         if not found.ended and not vouched:
-            if found.ends_short:
-                raise self.damaged(
-                    "it has no end-of-archive mark and its last sample has fewer files than the one before, so "
-                    "it is cut",
-                    "Download or copy it again. If it is whole, accept it with `pose-shards index --force`.",
+            raise self.damaged(
+                "it has no end-of-archive mark, so it is cut", f"Download or copy it again. If it is whole, {accept}."
+            )
+        if found.doubt and not (trusted or self._listed):
+            raise NamingError(f"{self.label}: {found.doubt} If the rows are right, {accept}.")
+        if found.strays:
+            left_out = f"{len(found.strays)} files belong to no sample: {abbreviate(found.strays)}."
+            # A few files beside many samples are notes. As many as half the samples are data.
+            if len(found.strays) >= max(3, len(found.index.pose_starts) / 2) and not (trusted or self._listed):
+                raise NamingError(
+                    f"{self.label}: {left_out} Extract the files and pack them with a --pattern. To read the tar "
+                    f"without them, {accept}."
                 )
-            say(f"{self.label} has no end-of-archive mark. If it was cut between two samples, rows are missing.")
-        if strays := found.strays:
-            say(f"{self.label}: left out {len(strays)} files that belong to no sample: {abbreviate(strays)}.")
-        if found.doubt:
-            say(f"{self.label}: {found.doubt}")
+            say(f"{self.label}: {left_out} They are left out.")
 
     def _check_whole(self, file: LocalFile, in_place: bool) -> None:
         if in_place:
             self._check_unchanged(file)
-            self.stamp = file.stamp
+            self.etag = file.etag
         if self.record and self.record.sha256 and not (in_place and self._hashed):
-            self.check_sha256(sha256_of(file))
+            self.check_sha256(file.sha256())
             self._hashed = True
 
     def _check_unchanged(self, file: LocalFile) -> None:
         """A file with no name left is a copy, or a tar that was replaced whole: it still has the old bytes."""
-        if self.store.local and self.stamp and file.stamp != self.stamp and os.fstat(file.descriptor).st_nlink:
+        if self.store.local and self.etag and file.etag != self.etag and os.fstat(file.descriptor).st_nlink:
             raise self.damaged("it changed after the source was opened", "Open the source again.")

@@ -2,7 +2,6 @@
 
 import bisect
 import collections
-import hashlib
 import os
 import weakref
 import zlib
@@ -85,17 +84,12 @@ class TarRecord:
         return cls(shards_csv.NAME, size, digest.lower() if shards_csv.is_sha256(digest) else None)
 
 
-def sha256_of(file: File) -> str:
-    digest = hashlib.sha256()
-    for chunk in file.chunks(0, file.size):
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
 class Shard(ABC):
     """A tar. Its members are read by offset, and checked against whatever vouches for them."""
 
     entry: Entry | None = None
+    holds_frames = False  # Its members are made from the segments of takes.
+    look_back = 0  # The frames before a row's own that the next row is likely to need, as overlapping clips do.
 
     def __init__(self, store: Store, folder: str, name: str, record: TarRecord | None) -> None:
         self.store, self.folder, self.name, self.record = store, folder, name, record
@@ -116,6 +110,11 @@ class Shard(ABC):
     @property
     def label(self) -> str:
         return self.store.label(self.path)
+
+    @property
+    def sha256(self) -> str | None:
+        """The hash that a manifest or a CSV records for the tar."""
+        return self.record.sha256 if self.record else None
 
     @property
     def verify_hint(self) -> str:
@@ -171,13 +170,28 @@ class Shard(ABC):
 
     def raw(self) -> File:
         """The tar as it is stored, after a look at its size."""
-        file = self.open_local() if self.store.local else self.remote()
-        record = self.record
-        if record and record.size and not record.size.admits(file.size):
+        try:
+            file = self.open_local() if self.store.local else self.remote()
+            record = self.record
+            has_other_size = record and record.size and not record.size.admits(file.size)
+        except MissingError:
+            self.refuse_if_replaced()
+            raise
+        if record and record.size and has_other_size:
             expected = f"{record.size.low:,}" if record.size.exact else f"about {record.size.high:,}"
             state = "cut" if file.size < record.size.low else "changed"
             raise self.damaged(f"it is {state} or swapped: it has {file.size:,} bytes, and {record.by} says {expected}")
         return file
+
+    def read_range(self, offset: int, size: int) -> bytes:
+        try:
+            return self.raw().read(offset, size)
+        except MissingError:
+            self.refuse_if_replaced()
+            raise
+
+    def refuse_if_replaced(self) -> None:  # noqa: B027
+        """Only a tar that a manifest lists can tell that."""
 
     def open_local(self) -> File:
         return self.store.open(self.path)
@@ -241,12 +255,7 @@ class Shard(ABC):
     def read(self, member: int) -> bytes:
         index, file = self._index or self.index, self._local
         if file is None:
-            if self.by_range:
-                cached = self.store.cache.get(self.content_key(member)) if self.store.cache else None
-                if cached is not None:
-                    return bytes(cached)
-                return self.fetched(member, self.raw().read(index.offsets[member], index.sizes[member]))
-            file = self.local()
+            return self._read_unopened(member)
         try:
             data = pread(file.descriptor, index.sizes[member], index.offsets[member])
         except OSError as error:
@@ -258,6 +267,18 @@ class Shard(ABC):
         elif checksum(data) == index.checksums[member]:
             return data
         return self.checked(member, data)
+
+    def _read_unopened(self, member: int) -> bytes:
+        if not self.by_range:
+            self.local()
+            return Shard.read(self, member)
+        cached = self.store.cache.get(self.content_key(member)) if self.store.cache else None
+        if cached is not None:
+            return bytes(cached)
+        return self.fetched(member, self.read_range(self.index.offsets[member], self.index.sizes[member]))
+
+    def prefetch(self, member: int) -> None:  # noqa: B027
+        """Start to fetch what a member is made from, if it is not itself a range of the tar."""
 
     def _check_unchanged(self, file: LocalFile) -> None:  # noqa: B027
         """For a tar whose members have no checksums of their own."""
@@ -283,7 +304,7 @@ class Shard(ABC):
 
     def damaged(self, what: str, remedy: str = "") -> DamagedError:
         if not remedy:
-            repack = ", or pack its poses again with --replace" if self.entry and self.store.local else ""
+            repack = ", or pack its poses again with --replace" if self.entry else ""
             remedy = f"Download or copy the shard again{repack}.{self.verify_hint}"
             if self.record and self.record.by == shards_csv.NAME:
                 remedy += " If the tar is right, accept it with `pose-shards index --force`."

@@ -1,4 +1,4 @@
-"""`Cache`: a size-limited local folder for fetched bytes, decoded pixels and scanned fields. See docs/caching.md.
+"""`Cache`: a size-limited local folder for fetched bytes and decoded pixels. See docs/caching.md.
 
 Each set has a folder there, with an `EntryLog`, a ledger that counts its size, and the name of its source.
 """
@@ -17,26 +17,110 @@ from typing import IO, Any, NamedTuple
 import xxhash
 
 from ..errors import UsageError
-from . import entry_log, owned_folder
-from .entries import Entries
-from .entry_log import SEAL_BYTES, EntryLog, Key
+from . import entry_log, locks
+from .entry_log import CHECKSUM_BYTES, EntryLog, Key
 from .file import CHUNK
 from .local import LocalFile, PathLike, local_folder, read_if_present
-from .owned_folder import OwnedFolder
+from .locks import OwnedFolder
+
+_TRAILER_BYTES = 8
 
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _LEDGER, _SOURCE, _IN_USE = "blocks", "source", "in-use"
 # A set's ledger grows by one byte for each block that the set takes. Appends are atomic, so the count needs no lock.
 _BLOCK = 1024
 _PREFIX = "set2-"
-# Earlier releases kept a file for each entry, in folders that are counted and dropped here, but never read.
-_OLD_BLOCK, _OLD_PREFIX = 4096, "set-"
-_SET_FOLDER = re.compile(f"({_PREFIX}|{_OLD_PREFIX})([0-9a-f]{{16}})")
+_SET_FOLDER = re.compile(f"{_PREFIX}[0-9a-f]{{16}}")
 # A reader on a machine that has died cannot be told from a live one, so it protects its set only for so long.
 _LONGEST_IDLE_SECONDS = 7 * 24 * 3600
 _MEASURED_REFUSALS = 64
 # No disk takes so many bytes in so short a time. A cache that had this much room need not be measured again yet.
 _ROOMY_BYTES, _ROOMY_SECONDS = 4_000_000_000, 0.1
+
+
+class Entries:
+    """A torn or damaged entry is a miss. No failure to read or write one is an error."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    def _path(self, key: str) -> str:
+        name = xxhash.xxh3_128_hexdigest(key.encode(errors="surrogatepass"))
+        return f"{self.folder}/{name[:2]}/{name[2:]}"
+
+    def _admit(self, size: int) -> bool:
+        """Whether so many more bytes may be written."""
+        return True
+
+    def has(self, key: str) -> bool:
+        return os.path.exists(self._path(key))
+
+    def get(self, key: str) -> memoryview | None:
+        path = self._path(key)
+        try:
+            file = LocalFile.open(path)
+            stored = memoryview(file.read(0, file.size))
+        except OSError:
+            return None
+        body, checksum = stored[:-_TRAILER_BYTES], stored[-_TRAILER_BYTES:]
+        return body if _checksum(path, body) == checksum else None
+
+    def put(self, key: str, *parts: Any) -> bool:
+        """Tells whether the entry was written. Processes that race here write the same bytes."""
+        path = self._path(key)
+        try:
+            with self._create(path, sum(map(len, parts)) + _TRAILER_BYTES) as file:
+                file.writelines([*parts, _checksum(path, *parts)])
+        except OSError:
+            return False
+        return True
+
+    def _create(self, path: str, size: int) -> IO[bytes]:
+        old_size = os.path.getsize(path) if os.path.exists(path) else 0
+        if size > old_size and not self._admit(size - old_size):
+            raise OSError("The cache is full.")
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return open(path, "wb")
+
+    def remove(self, key: str) -> bool:
+        """Remove an entry that has a file of its own, and tell whether there was one."""
+        try:
+            os.unlink(self._path(key))
+        except OSError:
+            return False
+        return True
+
+    def get_file(self, key: str) -> LocalFile | None:
+        """An entry that is too large for memory, such as a tar. All of it is checked now."""
+        expected = self.get(f"{key} digest")
+        if expected is None:
+            return None
+        digest = xxhash.xxh3_64()
+        try:
+            file = LocalFile.open(self._path(key))
+            for chunk in file.chunks(0, file.size):
+                digest.update(chunk)
+        except OSError:
+            return None
+        return file if digest.digest() == expected else None
+
+    def put_file(self, key: str, source: LocalFile) -> None:
+        digest = xxhash.xxh3_64()
+        with contextlib.suppress(OSError):
+            self.remove(key)  # Somebody may be reading the old file.
+            with self._create(self._path(key), source.size) as file:
+                for chunk in source.chunks(0, source.size):
+                    digest.update(chunk)
+                    file.write(chunk)
+            self.put(f"{key} digest", digest.digest())
+
+
+def _checksum(path: str, *parts: Any) -> bytes:
+    """The entry's name is hashed too, so an entry under another name is a miss."""
+    digest = xxhash.xxh3_64(os.path.basename(path).encode())
+    for part in parts:
+        digest.update(part)
+    return digest.digest()
 
 
 class CachedSet(NamedTuple):
@@ -96,9 +180,9 @@ class Cache:
         for name in _set_folders(self.folder):
             if source is None or name.endswith(_id_of(source)):
                 _drop(os.path.join(self.folder, name))
-        owned_folder.sweep(os.path.join(self.folder, "scratch"))
+        locks.sweep(os.path.join(self.folder, "scratch"))
         for readers in glob.glob(os.path.join(glob.escape(self.folder), _IN_USE, "*")):
-            owned_folder.sweep(readers)
+            locks.sweep(readers)
 
 
 def _as_bytes(limit: int | float | str) -> int:
@@ -134,8 +218,7 @@ def _usage(root: str) -> list[_Usage]:
     for name in _set_folders(root):
         with contextlib.suppress(OSError):
             status = os.stat(os.path.join(root, name, _LEDGER))
-            block = _BLOCK if name.startswith(_PREFIX) else _OLD_BLOCK
-            usage.append(_Usage(status.st_mtime, status.st_size * block, os.path.join(root, name)))
+            usage.append(_Usage(status.st_mtime, status.st_size * _BLOCK, os.path.join(root, name)))
     return sorted(usage)
 
 
@@ -157,14 +240,14 @@ def _readers_folder(set_folder: str) -> str:
 
 def _is_in_use(usage: _Usage) -> bool:
     readers = _readers_folder(usage.folder)
-    owned_folder.sweep(readers)
+    locks.sweep(readers)
     return os.path.isdir(readers) and time.time() - usage.last_used < _LONGEST_IDLE_SECONDS
 
 
 def _give_up(folder: OwnedFolder, owner: int) -> None:
     if os.getpid() == owner:
         folder.give_up()
-        owned_folder.sweep(os.path.dirname(folder.path))
+        locks.sweep(os.path.dirname(folder.path))
 
 
 class SetCache(Entries):
@@ -225,7 +308,7 @@ class SetCache(Entries):
         """
         return self.refusals >= _MEASURED_REFUSALS and time.time() - self._refused_at < 1
 
-    def find(self, key: Key) -> list[entry_log.Entry]:
+    def find(self, key: Key) -> list[entry_log.LogEntry]:
         """A key's entries in the `log`, the newest first."""
         now = time.time()
         if now - self._touched_at > 1:
@@ -259,8 +342,8 @@ class SetCache(Entries):
         return None
 
     def put(self, key: str, *parts: Any) -> bool:
-        stored = bytearray().join([bytes(SEAL_BYTES), *parts])
-        return self.append(Key.of(key), stored, len(stored) - SEAL_BYTES)
+        stored = bytearray().join([bytes(CHECKSUM_BYTES), *parts])
+        return self.append(Key.of(key), stored, len(stored) - CHECKSUM_BYTES)
 
     def _admit(self, size: int) -> bool:
         # The index and the ledger itself take a little for each entry too.
@@ -320,7 +403,7 @@ class Scratch(Entries):
     """Entries that end with their owner: windows fetched ahead for workers, and tars that one load reads twice."""
 
     def __init__(self, cache: Cache) -> None:
-        self._owned: OwnedFolder | None = OwnedFolder(os.path.join(cache.folder, "scratch"))
+        self._owned: OwnedFolder | None = OwnedFolder(os.path.join(cache.folder, "scratch"), 0o700)
         self._owner = os.getpid()
         self._end: weakref.finalize | None = None
         super().__init__(self._owned.path)
@@ -331,7 +414,7 @@ class Scratch(Entries):
     def _admit(self, size: int) -> bool:
         is_made = self._end is not None and self._end.alive
         if self._owned and os.getpid() == self._owner and not is_made:
-            owned_folder.sweep(os.path.dirname(self.folder))
+            locks.sweep(os.path.dirname(self.folder))
             self._owned.make()
             self._end = weakref.finalize(self, _give_up, self._owned, self._owner)
         return os.path.isdir(self.folder)

@@ -1,12 +1,15 @@
 """Many cache entries in two files that only grow: `data` has their bytes, and `index` a record for each.
 
 Any number of processes append to both with no lock. A record is written after its data, and is only a hint: the entry
-carries a seal of its key and its bytes, so whatever is torn, damaged or misplaced is a miss.
+carries a checksum of its key and its bytes, so whatever is torn, damaged or misplaced is a miss.
 """
 
 import bisect
+import contextlib
 import os
 import struct
+import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,25 +18,27 @@ import xxhash
 from .local import LocalFile, pread
 
 DATA, INDEX = "data", "index"
-SEAL_BYTES = 8
+CHECKSUM_BYTES = 8
 
-_RECORD = struct.Struct("<4q")  # The key's hash, and then an `Entry`.
+_RECORD = struct.Struct("<4q")  # The key's hash, and then an `LogEntry`.
 _HASHES = struct.Struct("<qQ")
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
+_SECONDS_OF_A_DISK_READ, _SMALL_HEAD_BYTES = 50e-6, 1 << 14
+_QUICK_READS_WHEN_WARM = 16
 _FEWEST_TO_SORT = 4096
 
 
 class Key(NamedTuple):
     hash: int  # Finds the records.
-    seed: int  # Goes into the seal, so that two keys with one hash cannot pass for each other.
+    seed: int  # Goes into the checksum, so that two keys with one hash cannot pass for each other.
 
     @classmethod
     def of(cls, text: str) -> "Key":
         return cls(*_HASHES.unpack(xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"))))
 
 
-class Entry(NamedTuple):
-    """A seal, a head that the seal covers, and a body that is read in parts and checked by what the head says."""
+class LogEntry(NamedTuple):
+    """A checksum, a head that it covers, and a body that is read in parts and checked by what the head says."""
 
     offset: int
     head_size: int
@@ -41,11 +46,11 @@ class Entry(NamedTuple):
 
     @property
     def size(self) -> int:
-        return SEAL_BYTES + self.head_size + self.body_size
+        return CHECKSUM_BYTES + self.head_size + self.body_size
 
     @property
     def body_offset(self) -> int:
-        return self.offset + SEAL_BYTES + self.head_size
+        return self.offset + CHECKSUM_BYTES + self.head_size
 
 
 class _Snapshot(NamedTuple):
@@ -57,7 +62,7 @@ class _Snapshot(NamedTuple):
     # Older records are in arrays, sorted by hash, since a dict of millions would take several times the memory.
     hashes: memoryview
     entries: np.ndarray
-    recent: dict[int, list[Entry]]
+    recent: dict[int, list[LogEntry]]
 
 
 class EntryLog:
@@ -66,6 +71,7 @@ class EntryLog:
     def __init__(self, folder: str) -> None:
         self._data_path, self._index_path = os.path.join(folder, DATA), os.path.join(folder, INDEX)
         self._snapshot: _Snapshot | None = None
+        self._quick_reads = _QUICK_READS_WHEN_WARM  # The reads since the last slow one.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_snapshot": None}
@@ -73,7 +79,7 @@ class EntryLog:
     def close(self) -> None:
         self._snapshot = None
 
-    def find(self, key: Key) -> list[Entry]:
+    def find(self, key: Key) -> list[LogEntry]:
         """The newest comes first."""
         try:
             snapshot = self._current()
@@ -84,7 +90,7 @@ class EntryLog:
         position = bisect.bisect_right(snapshot.hashes, key.hash)
         while position and snapshot.hashes[position - 1] == key.hash:
             position -= 1
-            entries.append(Entry(*snapshot.entries[position].tolist()))
+            entries.append(LogEntry(*snapshot.entries[position].tolist()))
         return entries
 
     def _current(self) -> _Snapshot:
@@ -110,11 +116,28 @@ class EntryLog:
         except OSError:
             return b""
 
-    def head(self, key: Key, entry: Entry) -> memoryview | None:
+    @property
+    def waits_for_disk(self) -> bool:
+        """Whether heads have lately been slow to come. Prefetching what is in memory would only cost time."""
+        return self._quick_reads < _QUICK_READS_WHEN_WARM and hasattr(os, "posix_fadvise")
+
+    def prefetch(self, spans: Iterable[tuple[int, int]]) -> None:
+        """Let the system start reading these offsets and sizes."""
+        snapshot = self._snapshot
+        if snapshot is None:
+            return
+        with contextlib.suppress(OSError):
+            for offset, size in spans:
+                os.posix_fadvise(snapshot.data_file.descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
+    def head(self, key: Key, entry: LogEntry) -> memoryview | None:
         """None unless it is whole, and was written for this key."""
-        stored = memoryview(self.read(entry.offset, SEAL_BYTES + entry.head_size))
-        head = stored[SEAL_BYTES:]
-        if xxhash.xxh3_64_digest(head, key.seed) == stored[:SEAL_BYTES]:
+        began = time.perf_counter()
+        stored = memoryview(self.read(entry.offset, CHECKSUM_BYTES + entry.head_size))
+        is_slow = time.perf_counter() - began > _SECONDS_OF_A_DISK_READ and len(stored) < _SMALL_HEAD_BYTES
+        self._quick_reads = 0 if is_slow else self._quick_reads + 1
+        head = stored[CHECKSUM_BYTES:]
+        if xxhash.xxh3_64_digest(head, key.seed) == stored[:CHECKSUM_BYTES]:
             return head
         snapshot = self._snapshot
         if snapshot and not os.fstat(snapshot.data_file.descriptor).st_nlink:
@@ -122,18 +145,18 @@ class EntryLog:
         return None
 
     def append(self, key: Key, stored: Any, head_size: int) -> None:
-        """Add an entry. `stored` is a writable buffer with room for the seal, and then the head and the body.
+        """Add an entry. `stored` is a writable buffer with room for the checksum, and then the head and the body.
 
         Raises:
             OSError: It could not be written.
         """
         buffer = memoryview(stored)
-        buffer[:SEAL_BYTES] = xxhash.xxh3_64_digest(buffer[SEAL_BYTES : SEAL_BYTES + head_size], key.seed)
+        buffer[:CHECKSUM_BYTES] = xxhash.xxh3_64_digest(buffer[CHECKSUM_BYTES : CHECKSUM_BYTES + head_size], key.seed)
         data = LocalFile(os.open(self._data_path, _APPEND, 0o666))
         if os.write(data.descriptor, buffer) < len(buffer):
             raise OSError("The disk is full.")
         offset = os.lseek(data.descriptor, 0, os.SEEK_CUR) - len(buffer)
-        record = _RECORD.pack(key.hash, offset, head_size, len(buffer) - SEAL_BYTES - head_size)
+        record = _RECORD.pack(key.hash, offset, head_size, len(buffer) - CHECKSUM_BYTES - head_size)
         index = LocalFile(os.open(self._index_path, _APPEND, 0o666))
         # A record that was cut short is filled up, or all later ones would be out of step.
         os.write(index.descriptor, bytes(-index.size % _RECORD.size) + record)
@@ -153,8 +176,8 @@ def _with_new_records(snapshot: _Snapshot, index_size: int) -> _Snapshot:
     if len(snapshot.recent) + len(records) < max(_FEWEST_TO_SORT, len(snapshot.hashes) // 8):
         for key_hash, *place in records.tolist():
             entries = snapshot.recent.setdefault(key_hash, [])
-            if Entry(*place) not in entries:  # Another thread may have read the same records.
-                entries.append(Entry(*place))
+            if LogEntry(*place) not in entries:  # Another thread may have read the same records.
+                entries.append(LogEntry(*place))
         return snapshot
 
     recent = [(key_hash, *entry) for key_hash, entries in list(snapshot.recent.items()) for entry in entries]

@@ -1,5 +1,6 @@
 """An open file that gives ranges of bytes, wherever it is stored."""
 
+import hashlib
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -20,6 +21,12 @@ class File(ABC):
 
     def read(self, offset: int, size: int) -> bytes:
         return b"".join(self.chunks(offset, offset + size))
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.chunks(0, self.size):
+            digest.update(chunk)
+        return digest.hexdigest()
 
     def stream(self) -> io.BufferedReader:
         return as_stream(self.chunks(0, self.size))

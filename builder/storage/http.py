@@ -1,30 +1,27 @@
 """Files behind HTTP: checked ranges, and a cut transfer resumed at its offset."""
 
+import contextlib
 import functools
 import os
 import re
 import threading
 import urllib.request
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import quote, unquote, urlsplit
 
 import urllib3
 
 from ..errors import DecodeError, MissingError, TransferError, UsageError
-from ..format import manifest as manifests
-from ..format import shards_csv, versions
+from ..format import shards_csv
 from . import retry
+from .address import without_passwords
 from .file import CHUNK, File
-from .store import Store
+from .store import Store, is_optional
 
 CONNECTIONS = 32
 _MOST_SKIPPED = 16 << 20  # From a server that ignores Range, each read costs all the bytes before it.
 _REDIRECTS_ONLY = urllib3.Retry(total=None, connect=0, read=0, other=0, redirect=10, respect_retry_after_header=False)
-# Files that a set may lack. S3 and CloudFront answer 403 for a missing file unless the reader may list the bucket.
-# The CSV in data/ is asked for last, so a server that refuses everything is reported as that.
-_OPTIONAL = (manifests.NAME, shards_csv.NAME, "data/" + manifests.NAME, versions.TAGS)
-_OPTIONAL_DOCUMENTS = ("README.md", "LICENSE", "LICENSE.md", "LICENSE.txt", "sheet.png")
 
 
 @functools.cache
@@ -57,6 +54,16 @@ def _get(url: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
     )
 
 
+@dataclass
+class _Transfer:
+    """How far the reading of a range has come."""
+
+    at: int
+    end: int | None
+    possible_end: int | None = None  # Where a body with no length ended.
+    chunks: Iterator[bytes] | None = None  # Those of the request that is under way.
+
+
 class HttpFile(File):
     def __init__(self, store: Store, name: str, url: str, headers: dict[str, str]) -> None:
         self._store, self._name = store, name
@@ -83,53 +90,61 @@ class HttpFile(File):
         return self._size
 
     def chunks(self, start: int, end: int | None) -> Iterator[bytes]:
+        """Yield the bytes from `start` on. A cut transfer resumes, and each chunk that arrives renews the tries."""
         label = self._store.label(self._name)
-        tries, at = retry.Tries(f"Reading {label}"), start
-        unsure_end = None
-        while end is None or at < end:
-            url, headers = self._address()
-            if at or end is not None:
-                headers = {**headers, "Range": f"bytes={at}-{'' if end is None else end - 1}"}
-            response = None
+        transfer = _Transfer(start, end)
+
+        def next_chunk() -> bytes:
+            if transfer.chunks is None:
+                transfer.chunks = self._requested(transfer, label)
             try:
-                response = _get(url, headers)
-                status = response.status
-                if retry.is_transient(status) or (status in (401, 403, 410) and self._renew(url)):
-                    limited = status == 429 or (status == 503 and "Retry-After" in response.headers)
-                    tries.failed(f"status {status}", response.headers if limited else None)
-                    continue
-                if status == 404:
-                    raise self._store.missing(self._name)
-                if status == 416 and at in (0, unsure_end):
-                    self._size = at
-                    return
-                position = self._first_byte(response, at, label)
-                for chunk in response.stream(CHUNK // 4, decode_content=False):
-                    wanted = chunk[max(at - position, 0) : None if end is None else max(end - position, 0)]
-                    position += len(chunk)
-                    if wanted:
-                        at, tries.failures = at + len(wanted), 0
-                        yield wanted
-                    if end is not None and position > end:
-                        break
-                if self._size is not None and at >= self._size:
-                    return
-                if end is None and self._size is None:
-                    # A body with no length ends when the connection does, as a cut one would. So ask for the rest.
-                    if position == unsure_end or (status == 200 and getattr(response, "chunked", False)):
-                        return
-                    unsure_end = at
-                    if position == at:
-                        continue
-                if end is None or at < end:
-                    tries.failed(f"the transfer ended at byte {at:,}")
+                return next(transfer.chunks, b"")
             except urllib3.exceptions.HTTPError as error:
-                retry.refuse_bad_certificate(f"Reading {label}", error)
+                transfer.chunks = None
                 # The error's own text can hold a signed address.
-                tries.failed(type(getattr(error, "reason", None) or error).__name__)
-            finally:
-                if response is not None:
-                    response.close()  # A body that was read to its end has already given its connection back.
+                raise retry.Transient(type(getattr(error, "reason", None) or error).__name__) from error
+            except retry.Transient:
+                transfer.chunks = None
+                raise
+
+        while chunk := retry.call(f"Reading {label}", next_chunk):
+            yield chunk
+
+    def _requested(self, transfer: "_Transfer", label: str) -> Iterator[bytes]:
+        """Yield the rest of a transfer from one request. Raises `Transient` if that ends early."""
+        end = transfer.end
+        if end is not None and transfer.at >= end:
+            return
+        url, headers = self._address()
+        if transfer.at or end is not None:
+            headers = {**headers, "Range": f"bytes={transfer.at}-{'' if end is None else end - 1}"}
+        # A body that was read to its end has given its connection back before it is closed.
+        with contextlib.closing(_get(url, headers)) as response:
+            status = response.status
+            if retry.is_transient(status) or (status in (401, 403, 410) and self._renew(url)):
+                raise retry.Transient(f"status {status}", response.headers if status in (429, 503) else None)
+            if status == 404:
+                raise self._store.missing(self._name)
+            if status == 416 and transfer.at in (0, transfer.possible_end):
+                self._size = transfer.at
+                return
+            position = self._first_byte(response, transfer.at, label)
+            for chunk in response.stream(CHUNK // 4, decode_content=False):
+                wanted = chunk[max(transfer.at - position, 0) : None if end is None else max(end - position, 0)]
+                position += len(chunk)
+                if wanted:
+                    transfer.at += len(wanted)
+                    yield wanted
+                if end is not None and position > end:
+                    break
+        if transfer.at == end or (self._size is not None and transfer.at >= self._size):
+            return
+        if end is None and self._size is None:
+            # A body with no length ends when the connection does, as a cut one would. So ask for the rest.
+            if position == transfer.possible_end or (status == 200 and getattr(response, "chunked", False)):
+                return
+            transfer.possible_end = transfer.at
+        raise retry.Transient(f"the transfer ended at byte {transfer.at:,}")
 
     def _first_byte(self, response: urllib3.BaseHTTPResponse, at: int, label: str) -> int:
         """Where in the file the response starts."""
@@ -166,21 +181,23 @@ def read_whole(file: HttpFile) -> bytes | None:
 
 @dataclass(frozen=True)
 class HttpStore(Store):
-    root: str
-    query: str = ""
+    root: str = field(repr=False)
+    query: str = field(default="", repr=False)
 
     def label(self, name: str = "") -> str:
-        return f"{self.root}/{name}" if name else self.root
+        return without_passwords(f"{self.root}/{name}" if name else self.root)
 
     def open(self, name: str) -> HttpFile:
-        return HttpFile(self, name, f"{self.root}/{quote(name)}{self.query and '?'}{self.query}", {})
+        login = urllib3.util.parse_url(self.root).auth
+        headers = urllib3.make_headers(basic_auth=login and unquote(login))
+        return HttpFile(self, name, f"{self.label()}/{quote(name)}{self.query and '?'}{self.query}", headers)
 
     def read(self, name: str) -> bytes | None:
         file = self.open(name)
         try:
             return read_whole(file)
         except TransferError:
-            if file.forbidden and name in (*_OPTIONAL, *_OPTIONAL_DOCUMENTS):
+            if file.forbidden and is_optional(name):
                 return None
             raise
 
@@ -188,10 +205,10 @@ class HttpStore(Store):
         """HTTP cannot list a folder, so the CSV has to."""
         data = self.read(folder + shards_csv.NAME)
         try:
-            return {name: self.stamp(folder + name) for name in shards_csv.loads(data)} if data else {}
+            return {name: self.etag(folder + name) for name in shards_csv.loads(data)} if data else {}
         except DecodeError as error:
             raise DecodeError(f"{self.label(folder)}: {error}") from None
 
-    def stamp(self, name: str) -> str:
+    def etag(self, name: str) -> str:
         file = self.open(name)
         return f"{file.size}-{file.etag}"

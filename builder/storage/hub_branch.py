@@ -4,22 +4,24 @@ import contextlib
 import copy
 import hashlib
 import posixpath
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import utils as hub_utils
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from ..errors import ConflictError, TransferError, UsageError
 from ..format.versions import ListedFile
-from ..write.targets.target import NewFile, check_local_file
 from . import retry
-from .hub_store import Token
-from .local_store import LocalStore
-from .source import HUB_ID
+from .address import HUB_ID
+from .hub_store import Token, hub_call
+from .store import LocalStore, NewFile, check_local_file
 
 T = TypeVar("T")
 
@@ -34,7 +36,8 @@ class HubFile(NamedTuple):
     def has_content(self, data: bytes) -> bool:
         if self.sha256:
             return self.sha256 == hashlib.sha256(data).hexdigest()
-        return self.blob == hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+        git_hash = hashlib.sha256 if len(self.blob) == 64 else hashlib.sha1
+        return self.blob == git_hash(b"blob %d\0" % len(data) + data).hexdigest()
 
 
 class Copy(NamedTuple):
@@ -58,10 +61,12 @@ class Branch:
             raise UsageError(f"{repo_id!r} is no repo id. It has the form user/name.")
         self.repo_id, self.name, self.token = repo_id, revision or "main", token
         self._api = huggingface_hub.HfApi(token=token)
+        self.is_private: bool | None = None  # As of the last look. None if there was no repo.
+        self.commit_seconds = 0.0
 
     def _call(self, what: str, call: Callable[[], T]) -> T:
         with self._refusals(what):
-            return retry.hub_call(f"{what} {self.repo_id}", call)
+            return hub_call(f"{what} {self.repo_id}", call)
 
     @contextlib.contextmanager
     def _refusals(self, what: str) -> Iterator[None]:
@@ -78,10 +83,13 @@ class Branch:
     def _look_up(self, revision: str) -> huggingface_hub.DatasetInfo | None:
         def look() -> huggingface_hub.DatasetInfo | None:
             with contextlib.suppress(hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError):
-                return self._api.dataset_info(self.repo_id, revision=revision)
+                return self._api.dataset_info(self.repo_id, revision=revision, expand=["sha", "private"])
             return None
 
-        return self._call("Looking up", look)
+        info = self._call("Looking up", look)
+        if info is not None:
+            self.is_private = bool(info.private)
+        return info
 
     def latest_commit(self) -> str | None:
         """None if there is no such repo. A branch that is still to be made would start from main."""
@@ -90,7 +98,7 @@ class Branch:
             info = self._look_up("main")
         return info.sha if info else None
 
-    def prepare(self, private: bool) -> None:
+    def prepare(self, private: bool | None) -> None:
         """Make the repo and the branch where they are missing, and see that the token may write there."""
         if self.token is False or not (isinstance(self.token, str) or huggingface_hub.get_token()):
             raise TransferError(
@@ -99,10 +107,12 @@ class Branch:
         api, repo_id = self._api, self.repo_id
         info = self._look_up("main")
         if info is None:
+            is_private = private is not False
             self._call(
-                "Creating", lambda: api.create_repo(repo_id, private=private, repo_type="dataset", exist_ok=True)
+                "Creating", lambda: api.create_repo(repo_id, private=is_private, repo_type="dataset", exist_ok=True)
             )
-        elif private and info.private is False:
+            self._look_up("main")  # Another writer may have made it first.
+        if private and not self.is_private:
             raise ConflictError(
                 f"{repo_id} exists and is public. Make it private in its settings, or publish without private."
             )
@@ -154,7 +164,7 @@ class Branch:
 
     def upload(self, files: Sequence[NewFile]) -> list[NewFile]:
         """Send large files ahead of their commit. The receipt of a small one holds its content."""
-        stamps = list(map(_stamp, files))
+        etags = list(map(_etag, files))
         operations = []
         for file in files:
             # The client leaves a file out of a commit if its path had the same content at the time of the upload,
@@ -164,19 +174,20 @@ class Branch:
             check_local_file(file, operation.upload_info.sha256.hex())
             operations.append(operation)
         # With the repo's own .gitignore, the client would leave files out without a word.
-        self._call(
-            "Uploading to",
-            lambda: self._api.preupload_lfs_files(
-                self.repo_id, operations, repo_type="dataset", revision=self.name, gitignore_content=""
-            ),
-        )
+        with _client_bars.hidden():
+            self._call(
+                "Uploading to",
+                lambda: self._api.preupload_lfs_files(
+                    self.repo_id, operations, repo_type="dataset", revision=self.name, gitignore_content=""
+                ),
+            )
         for operation in operations:
             if isinstance(operation.path_or_fileobj, str):  # It was not sent, and its file may soon be deleted.
                 with operation.as_file() as content:
                     operation.path_or_fileobj = content.read()
         # Xet files whatever it reads under the hash that it was given.
-        for file, stamp in zip(files, stamps, strict=True):
-            if _stamp(file) != stamp:
+        for file, etag in zip(files, etags, strict=True):
+            if _etag(file) != etag:
                 raise ConflictError(
                     f"{file.listed.path} changed while it was being sent, so it was not published. Run again."
                 )
@@ -185,10 +196,11 @@ class Branch:
     def commit(self, parent: str, changes: Commit, message: str) -> str | None:
         """The new commit, or None if the branch is no longer at `parent`. All files must have been uploaded.
 
-        A commit whose answer got lost may have landed. Its retry is then refused, since the parent has changed.
+        A commit whose answer got lost may have succeeded. Its retry is then refused, since the parent has changed.
         """
 
         def send() -> str | None:
+            start = time.monotonic()
             try:
                 done = self._api.create_commit(
                     self.repo_id,
@@ -199,6 +211,7 @@ class Branch:
                     parent_commit=parent,
                 )
             except hub_errors.HfHubHTTPError as error:
+                self.commit_seconds = time.monotonic() - start
                 status = error.response.status_code
                 # The Hub may first notice that a file to delete is gone.
                 if status in (409, 412) or (status in (400, 404) and self.latest_commit() != parent):
@@ -229,8 +242,37 @@ class Branch:
         self._call("Deleting a tag of", delete)
 
 
-def _stamp(file: NewFile) -> str | None:
-    return LocalStore("").stamp(file.source) if isinstance(file.source, str) else None
+class _ClientBars:
+    """The client has one switch for all its progress bars, and Xet draws several for each upload. We draw our own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._uploads = 0
+        self._were_shown = False
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        with self._lock:
+            if not self._uploads:
+                is_forced = huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS is not None
+                self._were_shown = not is_forced and not hub_utils.are_progress_bars_disabled()
+                if self._were_shown:
+                    hub_utils.disable_progress_bars()
+            self._uploads += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._uploads -= 1
+                if not self._uploads and self._were_shown:
+                    hub_utils.enable_progress_bars()
+
+
+_client_bars = _ClientBars()
+
+
+def _etag(file: NewFile) -> str | None:
+    return LocalStore("").etag(file.source) if isinstance(file.source, str) else None
 
 
 def _operation(path: str, content: NewFile | Copy | None) -> huggingface_hub.CommitOperation:

@@ -1,7 +1,10 @@
 """One commit of a dataset repo on the Hugging Face Hub, as a store."""
 
+import contextlib
 import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import huggingface_hub
@@ -15,12 +18,75 @@ from .store import Store, tar_names
 
 Token = str | bool | None
 
+T = TypeVar("T")
+
+
+def hub_call(what: str, call: Callable[[], T]) -> T:
+    """Call `huggingface_hub`, which retries few of its requests and gives none a timeout."""
+
+    def with_timeouts() -> T:
+        with _timeouts.installed(huggingface_hub.get_session()):
+            return call()
+
+    return retry.call(what, with_timeouts)
+
+
+class _Timeouts:
+    """Gives each request of the client's session a timeout while any of our calls runs, through its public hooks."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running = 0
+
+    @contextlib.contextmanager
+    def installed(self, session: Any) -> Iterator[None]:
+        with self._lock:
+            self._running += 1
+            if hasattr(session, "event_hooks"):
+                if self._on_request not in session.event_hooks["request"]:
+                    session.event_hooks["request"].append(self._on_request)
+            else:  # huggingface_hub 0.x uses requests.
+                for prefix, adapter in list(session.adapters.items()):
+                    if not isinstance(adapter, _AdapterWithTimeout):
+                        session.mount(prefix, _AdapterWithTimeout(adapter, self.for_request))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._running -= 1
+
+    def for_request(self, timeout: Any) -> Any:
+        return retry.TIMEOUT if timeout is None and self._running else timeout
+
+    def _on_request(self, request: Any) -> None:
+        given = request.extensions.get("timeout", {})
+        request.extensions["timeout"] = given | {
+            kind: self.for_request(given.get(kind)) for kind in ("connect", "read", "write")
+        }
+
+
+@dataclass(frozen=True)
+class _AdapterWithTimeout:
+    adapter: Any
+    timeout_for: Callable[[Any], Any]
+
+    def send(self, request: Any, timeout: Any = None, **options: Any) -> Any:
+        return self.adapter.send(request, timeout=self.timeout_for(timeout), **options)
+
+    def close(self) -> None:
+        self.adapter.close()
+
+
+_timeouts = _Timeouts()
+
 
 def pin(repo_id: str, revision: str | None, token: Token) -> str:
     """The commit that a branch or a tag stands for now."""
     api = huggingface_hub.HfApi(token=token)
     try:
-        info = retry.hub_call(f"Looking up {repo_id}", lambda: api.dataset_info(repo_id, revision=revision or "main"))
+        info = hub_call(
+            f"Looking up {repo_id}", lambda: api.dataset_info(repo_id, revision=revision or "main", expand=["sha"])
+        )
     except hub_errors.RevisionNotFoundError:
         raise MissingError(f"{repo_id} has no revision {revision}.") from None
     except hub_errors.GatedRepoError as error:
@@ -41,9 +107,7 @@ def read_tags(repo_id: str, token: Token) -> dict[str, str]:
     """The commit of each tag. The list of refs is not enough, since for a tag with a message it names the message."""
     api = huggingface_hub.HfApi(token=token)
     try:
-        refs = retry.hub_call(
-            f"Listing the tags of {repo_id}", lambda: api.list_repo_refs(repo_id, repo_type="dataset")
-        )
+        refs = hub_call(f"Listing the tags of {repo_id}", lambda: api.list_repo_refs(repo_id, repo_type="dataset"))
     except (hub_errors.HfHubHTTPError, hub_errors.OfflineModeIsEnabled) as error:
         raise TransferError(f"The Hub refuses to list the tags of {repo_id}: {retry.first_line(error)}") from None
     return {name: pin(repo_id, name, token) for name in sorted(tag.name for tag in refs.tags)}
@@ -71,7 +135,7 @@ class HubStore(Store):
     def tars(self, folder: str, deep: bool = False) -> dict[str, str]:
         api, path = huggingface_hub.HfApi(token=self.token), (self.folder + folder).rstrip("/") or None
         try:
-            entries = retry.hub_call(
+            entries = hub_call(
                 f"Listing {self.label(folder)}",
                 lambda: list(
                     api.list_repo_tree(self.repo_id, path, recursive=deep, revision=self.commit, repo_type="dataset")
@@ -107,7 +171,7 @@ class _HubFile(HttpFile):
     def _resolve(self) -> str:
         label = self._store.label(self._name)
         try:
-            found = retry.hub_call(
+            found = hub_call(
                 f"Looking up {label}",
                 # With Xet, the client would accept a description of the file, and we would get no address.
                 lambda: huggingface_hub.get_hf_file_metadata(

@@ -1,7 +1,7 @@
-"""The local file system: reads, durable writes and locks. Every call that differs between systems is here."""
+"""The local file system: reads at an offset, and writes that survive a crash."""
 
 import contextlib
-import functools
+import errno
 import io
 import os
 import signal
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import limits
-from ..errors import ConflictError, MissingError, UsageError, WriteError, unreadable
+from ..errors import ConflictError, UsageError, WriteError, unreadable
 from .file import CHUNK, File
 
 PathLike = str | os.PathLike[str]
@@ -47,8 +47,8 @@ class LocalFile(File):
         return os.fstat(self.descriptor).st_size
 
     @property
-    def stamp(self) -> str:
-        return stamp_of(os.fstat(self.descriptor))
+    def etag(self) -> str:
+        return etag_of(os.fstat(self.descriptor))
 
     def read(self, offset: int, size: int) -> bytes:
         return pread(self.descriptor, size, offset)
@@ -85,7 +85,7 @@ class _Positioned(io.RawIOBase):
         return len(data)
 
 
-def stamp_of(status: os.stat_result) -> str:
+def etag_of(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}"
 
 
@@ -199,83 +199,15 @@ def sync_folder(path: str) -> None:
         os.close(descriptor)
 
 
-_locks: set[Any] = set()  # Those that this process holds or waits for.
-
-
-@functools.cache
-def _filelock() -> Any:
-    import filelock
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_close_inherited_locks)  # After filelock's own handler, if it has one.
-    return filelock
-
-
-def _close_inherited_locks() -> None:
-    """A child with the descriptor would keep the lock alive after its parent is killed, or unlock it as it exits."""
-    for lock in _locks:
-        state = _private_state(lock)
-        if state.lock_file_fd is not None:
-            os.close(state.lock_file_fd)
-            state.lock_file_fd = None
-    _locks.clear()
-
-
-def _private_state(lock: Any) -> Any:
-    """filelock has no public way to reach a lock's descriptor. This is the one place that looks inside it."""
-    state = getattr(lock, "_context", None)
-    if not hasattr(state, "lock_file_fd"):
-        raise MissingError(
-            f"pose-shards cannot lock files safely with filelock {_filelock().__version__}. "
-            "Upgrade pose-shards, or install an earlier filelock."
-        )
-    return state
-
-
-@contextlib.contextmanager
-def locked(path: str, wait: bool = True) -> Iterator[None]:
-    """Hold a lock that ends with the process, and leave no file behind. Without `wait`, raises BlockingIOError."""
-    filelock = _filelock()
-    lock = filelock.FileLock(path, thread_local=False)
-    _private_state(lock)
-    stays = isinstance(lock, filelock.UnixFileLock)  # The other kinds remove their file themselves.
-    _locks.add(lock)
+def link(path: str, new_path: str) -> None:
+    """Give a file a second name. If `path` is a symbolic link, the new name leads to its target."""
+    real = os.path.realpath(path)
     try:
-        while not _acquire(lock, path, wait, stays):
-            lock.release()
-        try:
-            yield
-        finally:
-            if stays and lock in _locks:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(path)
-    finally:
-        if lock in _locks:  # Not in a forked child.
-            lock.release()
-            _locks.discard(lock)
-
-
-def _acquire(lock: Any, path: str, wait: bool, stays: bool) -> bool:
-    """False if the holder before us removed the file that we opened: somebody may have locked the next one."""
-    os.stat(os.path.dirname(path) or ".")  # filelock would make a folder again that was just removed.
-    try:
-        lock.acquire(blocking=wait, poll_interval=0.02)
-        return not stays or os.path.samestat(os.fstat(_private_state(lock).lock_file_fd), os.stat(path))
-    except FileNotFoundError:
-        return False
-    except _filelock().Timeout:
-        raise BlockingIOError(f"{path} is locked") from None
-
-
-def is_running(process: int) -> bool:
-    """Whether a process of this machine exists. Windows cannot be asked this way, but has no node-local locks."""
-    if os.name != "posix":
-        return False
-    try:
-        os.kill(process, 0)
+        os.link(real, new_path)
     except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
+        if error.errno != errno.EXDEV or not os.path.islink(path):
+            raise
+        os.symlink(real, new_path)  # We replace only the link, and never its target on the other disk.
 
 
 @contextlib.contextmanager

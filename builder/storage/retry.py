@@ -1,74 +1,102 @@
-"""When to try a transfer again, and how long to wait."""
+"""The one retry loop: which failures of a transfer are transient, and how long to wait before the next try."""
 
-import collections
-import contextlib
 import json
 import re
 import ssl
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..errors import TransferError
+from ..errors import ShardError, TransferError, logger
 
 TIMEOUT = 60.0
 TRIES = 7
 FIRST_WAIT = 0.2
-_LONGEST_WAIT = 300.0  # The Hub counts requests in windows of five minutes.
-# By name, since each major version of huggingface_hub brings another HTTP library.
+# The Hub counts commits by the hour. A job array that shares the quota may have to wait for several hours in turn.
+_LONGEST_RATE_LIMIT = 2 * 3600
+_MOST_RATE_LIMITS = 24
+_GUESSED_RATE_LIMIT = 15  # For a client that hides how long the server asked it to wait.
+# These are listed by name, since each major version of huggingface_hub brings another HTTP library.
 _TRANSPORT_ERRORS = {
-    *((library, "TransportError") for library in ("httpx", "httpx2")),
-    *(("requests", name) for name in ("ConnectionError", "Timeout", "ChunkedEncodingError")),
+    ("httpx", "TransportError"),
+    ("httpx2", "TransportError"),
+    ("requests", "ConnectionError"),
+    ("requests", "Timeout"),
+    ("requests", "ChunkedEncodingError"),
+    ("builtins", "ConnectionError"),  # Xet raises this and the next.
+    ("builtins", "TimeoutError"),
 }
-
 T = TypeVar("T")
+
+
+class Transient(Exception):
+    """A failure that another try may not meet. `headers` are those of an answer that may ask for a wait."""
+
+    def __init__(self, cause: object, headers: Any = None) -> None:
+        super().__init__(str(cause))
+        self.asked_wait = 0 if headers is None else _asked_wait(headers)
+
+
+def call(what: str, action: Callable[[], T]) -> T:
+    """Run `action` until it succeeds, with growing waits. A rate limit is waited out, and counts as no failure.
+
+    Errors that are not transient are raised as they are.
+    """
+    failures = 0
+    rate_limits = 0
+    while True:
+        try:
+            return action()
+        except ShardError:
+            raise
+        except Exception as error:
+            refuse_bad_certificate(what, error)
+            failure = _as_transient(error)
+            if failure is None:
+                raise
+        if failure.asked_wait:
+            rate_limits += 1
+            if failure.asked_wait > _LONGEST_RATE_LIMIT or rate_limits > _MOST_RATE_LIMITS:
+                minutes = max(round(failure.asked_wait / 60), 1)
+                raise TransferError(f"{what} hit a rate limit ({failure}). Try again in {minutes} minutes.")
+            logger.warning("%s hit a rate limit. Waiting %d s.", what, failure.asked_wait)
+            time.sleep(failure.asked_wait)
+            continue
+        failures += 1
+        if failures >= TRIES:
+            raise TransferError(f"{what} failed {TRIES} times in a row ({failure}). Try again later.")
+        time.sleep(FIRST_WAIT * 2 ** (failures - 1))
 
 
 def is_transient(status: int) -> bool:
     return status in (408, 429) or status >= 500
 
 
-class Tries:
-    """Counts failures in a row, and waits longer after each."""
-
-    def __init__(self, what: str) -> None:
-        self._what = what
-        self.failures = 0
-
-    def failed(self, cause: object, headers: Any = None) -> None:
-        """`headers` are those of an answer that may ask us to wait."""
-        self.failures += 1
-        if self.failures >= TRIES:
-            raise TransferError(f"{self._what} failed {TRIES} times in a row ({cause}). Try again later.") from None
-        wait = FIRST_WAIT * 2 ** (self.failures - 1)
-        if headers is not None:
-            wait = max(wait, _asked_wait(headers))
-            if wait > _LONGEST_WAIT:
-                raise TransferError(
-                    f"{self._what} hit a rate limit ({cause}). Try again in {wait / 60:.0f} minutes."
-                ) from None
-            print(f"{self._what} hit a rate limit. Waiting {wait:.3g} s.", file=sys.stderr)
-        time.sleep(wait)
-
-
 def _asked_wait(headers: Any) -> int:
     """The Hub sends `RateLimit: "api";r=0;t=55` with every answer. Its time counts only if no request remains."""
     asked = headers.get("Retry-After", "")
-    waits = [asked] if asked.isdecimal() else re.findall(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
-    return max(map(int, waits), default=0)
+    if asked.isdecimal():
+        return int(asked)
+    return max(map(int, re.findall(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))), default=0)
 
 
-def is_transient_error(error: BaseException) -> bool:
-    """Whether an error of `huggingface_hub` may be gone on another try. A failed upload comes wrapped."""
-    if (response := getattr(error, "response", None)) is not None:
-        return is_transient(response.status_code)
-    # The client parses some answers before it looks at their status, so a gateway's error page arrives as bad JSON.
-    if isinstance(error, json.JSONDecodeError):
-        return True
+def _as_transient(error: BaseException) -> Transient | None:
+    """Recognise the transient errors of `huggingface_hub` too. It wraps that of a failed upload in another."""
+    if isinstance(error, Transient):
+        return error
+    response = getattr(error, "response", None)
+    if hasattr(response, "status_code"):
+        assert response is not None
+        if not is_transient(response.status_code):
+            return None
+        return Transient(first_line(error), response.headers if response.status_code == 429 else None)
+    if isinstance(error, ConnectionError) and "429 Too Many Requests" in str(error):
+        return Transient(first_line(error), {"Retry-After": str(_GUESSED_RATE_LIMIT)})
     kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__}
-    return bool(kinds & _TRANSPORT_ERRORS) or (error.__cause__ is not None and is_transient_error(error.__cause__))
+    # The client parses some answers before it looks at their status, so a gateway's error page arrives as bad JSON.
+    if kinds & _TRANSPORT_ERRORS or isinstance(error, json.JSONDecodeError):
+        return Transient(first_line(error))
+    return _as_transient(error.__cause__) if error.__cause__ else None
 
 
 def refuse_bad_certificate(what: str, error: BaseException) -> None:
@@ -82,64 +110,13 @@ def refuse_bad_certificate(what: str, error: BaseException) -> None:
 
 
 def _causes(error: BaseException) -> list[BaseException]:
-    """The error and all that it wraps. HTTP libraries wrap an error as a cause, or as an argument."""
+    """Return the error and all that it wraps. HTTP libraries wrap an error as a cause, or as an argument."""
     causes = [error]
     for cause in causes:
         for inner in (cause.__cause__, cause.__context__, *cause.args):
             if isinstance(inner, BaseException) and inner not in causes:
                 causes.append(inner)
     return causes
-
-
-def headers_of(error: BaseException) -> Any:
-    response = getattr(error, "response", None)
-    return response.headers if response is not None and response.status_code == 429 else None
-
-
-def hub_call(what: str, call: Callable[[], T]) -> T:
-    """Call `huggingface_hub`, which retries few of its requests and gives none a time-out."""
-    tries = Tries(what)
-    while True:
-        try:
-            with _timeouts():
-                return call()
-        except Exception as error:
-            refuse_bad_certificate(what, error)
-            if not is_transient_error(error):
-                raise
-            tries.failed(first_line(error), headers_of(error))
-
-
-_calls_running: collections.Counter[int] = collections.Counter()  # By the id of the session that they use.
-_counting = threading.Lock()
-
-
-@contextlib.contextmanager
-def _timeouts() -> Iterator[None]:
-    """Give each request of the client's session a time-out, for as long as any call of ours runs.
-
-    The client has no setting for this, but the session of each of its HTTP libraries has the method `request`.
-    """
-    import huggingface_hub
-
-    session: Any = huggingface_hub.get_session()
-
-    def with_timeout(*arguments: Any, timeout: Any = None, **options: Any) -> Any:
-        if not isinstance(timeout, (int, float)):
-            timeout = TIMEOUT
-        return type(session).request(session, *arguments, timeout=timeout, **options)
-
-    with _counting:
-        _calls_running[id(session)] += 1
-        session.request = with_timeout
-    try:
-        yield
-    finally:
-        with _counting:
-            _calls_running[id(session)] -= 1
-            if not _calls_running[id(session)]:
-                del _calls_running[id(session)]
-                del session.request
 
 
 def first_line(error: BaseException) -> str:

@@ -11,9 +11,10 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from tqdm import tqdm
+
 from ..errors import UsageError, WriteError
 from .local import holding_ctrl_c
-from .progress import progress_bar
 
 J = TypeVar("J")
 R = TypeVar("R")
@@ -134,20 +135,38 @@ def die_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-class SharedInteger:
-    """A number that a DataLoader's workers see change, also persistent ones. Any other copy is independent."""
+class SharedIntegers:
+    """Numbers that a DataLoader's workers see change, also persistent ones. Any other copy is independent."""
 
-    def __init__(self, value: int) -> None:
-        self._cell, self._owner = multiprocessing.RawValue("q", value), os.getpid()
+    def __init__(self, *values: int) -> None:
+        self.cells: Any = multiprocessing.RawArray("q", values)  # What is written here reaches the parent too.
+        self._owner = os.getpid()
 
-    def get(self) -> int:
-        return int(self._cell.value)
-
-    def set(self, value: int) -> None:
-        if os.getpid() != self._owner:  # A forked rank has its own epochs, and its own workers.
-            self._cell, self._owner = multiprocessing.RawValue("q", value), os.getpid()
-        self._cell.value = value
+    def set(self, *values: int) -> None:
+        """Change the numbers for this process and its workers. A forked rank does not change its parent's."""
+        if os.getpid() != self._owner:
+            self.cells, self._owner = multiprocessing.RawArray("q", values), os.getpid()
+        self.cells[:] = values
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         starting_worker = multiprocessing.context.get_spawning_popen() is not None
-        return super().__reduce_ex__(protocol) if starting_worker else (SharedInteger, (self.get(),))
+        return super().__reduce_ex__(protocol) if starting_worker else (SharedIntegers, tuple(self.cells))
+
+
+def progress_bar(title: str, unit: str, total: int | None, shown: bool | None = None, delay: float = 0) -> "tqdm[Any]":
+    """A bar on stderr, to use as a context manager and to advance with `update`.
+
+    With `shown=None`, it shows only on a terminal. It appears after `delay` seconds. The unit "B" counts bytes.
+    """
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    if shown is None:
+        shown = on_terminal
+    return tqdm(
+        total=total,
+        desc=title,
+        unit=unit,
+        unit_scale=unit == "B",
+        delay=delay,
+        disable=not shown or total == 0,
+        mininterval=0.1 if on_terminal else 10,  # A log file gets few lines.
+    )

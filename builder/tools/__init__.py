@@ -1,1 +1,1 @@
-"""Looking at a set: verify, info, diff, unpack and the demo."""
+"""Tools for people: verify, check, diff, the viewer and the command."""

@@ -3,13 +3,14 @@
 import time
 
 from ..errors import UsageError
-from ..format.field_table import aligned, size_text
+from ..format.schema import aligned, size_text
 from ..loading.loader import Loader
+from ..loading.sampler import Sampler
 from ..read.reader import ShardReader
-from ..shards import shard_set as shard_sets
+from ..shards import snapshot as snapshots
 from ..storage.cache import Cache
-from ..storage.progress import progress_bar
 from ..storage.source import locate
+from ..storage.workers import progress_bar
 
 
 def run(
@@ -30,7 +31,7 @@ def run(
         if source is None:
             raise UsageError("Say which source to cache, as in `pose-shards cache fill user/repo`.")
         located = locate(source, revision, token, cache=cache)
-        for name in [split] if split else shard_sets.open_set(located).filled:
+        for name in [split] if split else snapshots.open_snapshot(located).filled:
             _fill(ShardReader(located, name, decode=pixels, transform=_nothing), name)
     elif action == "clear":
         cache.clear(_cached_name(cache, source, revision, token) if source else None)
@@ -64,7 +65,7 @@ def _nothing(row: object) -> dict[str, object]:
 
 
 def _fill(reader: ShardReader, split: str) -> None:
-    loader = Loader(reader, 64, range(len(reader)))
+    loader = Loader(reader, 64, Sampler(reader, world_size=1) if reader.row_table.has_takes else range(len(reader)))
     with loader, progress_bar(f"Caching {split}", "batch", len(loader)) as bar:
         for _ in loader:
             bar.update()

@@ -1,4 +1,4 @@
-"""`check`: whether the cameras, keypoints, boxes, bodies and pictures of a set agree with each other."""
+"""`check`: whether the cameras, keypoints, boxes, bodies and images of a set agree with each other."""
 
 import contextlib
 import itertools
@@ -11,9 +11,9 @@ import numpy as np
 
 from ..errors import UsageError, abbreviate, at_least
 from ..geometry import depth
-from ..geometry.arguments import DEFAULT_TOLERANCE
+from ..geometry.arguments import DEFAULT_TOLERANCE, ORIGIN
 from ..geometry.arrays import Arrays
-from ..geometry.check import body_evidence, conventions, evidence, faults, proposals
+from ..geometry.check import blame, body_evidence, conventions, evidence, faults, proposals, triangulation
 from ..geometry.check.conventions import Poses
 from ..geometry.check.role_checks import Faults
 from ..geometry.declaration import Geometry
@@ -23,18 +23,24 @@ from ..read.rows import bindings, shuffling
 from ..read.rows.row_table import RowTable
 from ..read.views import View, check_fields, measured_views, read_views
 from ..storage.local import PathLike
-from ..storage.progress import progress_bar
 from ..storage.source import Source
-from .check_report import WHOLE_SET, WORST_LISTED, CheckReport
+from ..storage.workers import progress_bar
+from .check_report import CALIBRATION, UNTESTED, WHOLE_SET, WORST_LISTED, CheckReport
 
 _SAMPLED_ROWS, _SAMPLED_VIEWS_A_POSE = 32, 4
-_NOT_IN_THE_DATA = ("joints", "bones", "flip_pairs", "pixel_center", "crowd", "per_instance", "tolerance")
+_VIEWS_COMPARED, _FEWEST_COMPARED = 12, 4  # The views of a pose are compared in groups of these sizes.
+_NOT_IN_THE_DATA = ("joints", "bones", "flip_pairs", "pixel_center", "crowd", "per_instance", "tolerance", "tracks")
 
 
 class Finding(NamedTuple):
     view: View
+    arrays: Arrays  # Empty if their shapes are wrong.
     offsets: np.ndarray  # From each visible keypoint to its reprojection.
     faults: Faults
+
+    @property
+    def error(self) -> float | None:
+        return faults.error_of(self.view.geometry, self.offsets)
 
 
 class _Error(NamedTuple):
@@ -94,10 +100,12 @@ def check(
         geometry, report.undecided = proposal(first, tolerance, epoch)
         report.proposed = True
 
-    errors = _check_views(report, tables, geometry, tolerance, sample, epoch, progress)
+    by_camera = blame.CameraEvidence()
+    errors = _check_views(report, by_camera, tables, geometry, tolerance, sample, epoch, progress)
     if errors:
         _note_errors(report, errors)
     samples = _sample_by_geometry(first, geometry, epoch)
+    _note_cameras(report, by_camera, next(iter(samples)), tolerance, first.has_takes)
     for own, poses in samples.items():
         _check_together(report, own, poses, first.is_cropped)
         _try_conventions(report, own, poses, own.pixel_tolerance if tolerance is None else tolerance, first.is_cropped)
@@ -114,6 +122,7 @@ def check(
 
 def _check_views(
     report: CheckReport,
+    by_camera: blame.CameraEvidence,
     tables: Mapping[str, RowTable],
     geometry: Geometry | None,
     tolerance: float | None,
@@ -128,12 +137,15 @@ def _check_views(
             numbers = range(len(table)) if sample is None else _sampled(table, math.ceil(sample * len(table) / total))
             prefix = f"{name}/" if len(tables) > 1 and name != "train" else ""
             views = measured_views(table, numbers, geometry, epoch)
-            for view, offsets, view_faults in findings(views, tolerance, table.is_cropped):
+            for finding in findings(views, tolerance, table.is_cropped):
+                view, offsets, error = finding.view, finding.offsets, finding.error
                 key = prefix + view.row["key"]
                 report.rows += 1
-                _note_faults(report, key, view_faults, views=1)
-                if (error := faults.largest(offsets)) is not None:
+                _note_faults(report, key, finding.faults, views=1)
+                if error is not None:
                     errors.append(_Error(key, error, offsets.mean(0).tolist() if error < math.inf else [error, error]))
+                if view.camera:
+                    by_camera.add(view.camera, view.moment, blame.placement(view.geometry, finding.arrays), offsets)
                 bar.update()
     return errors
 
@@ -146,36 +158,82 @@ def _note_faults(report: CheckReport, key: str, new_faults: Faults, views: int) 
 
 
 def findings(views: Iterable[View], tolerance: float | None = None, are_crops: bool = False) -> Iterator[Finding]:
-    """Check each view, by default with its geometry's tolerance. Depth is compared with the view before."""
-    previous: tuple[View, Surface] | None = None
-    for view in views:
-        key, geometry = view.row["key"], view.geometry
-        allowed = geometry.pixel_tolerance if tolerance is None else tolerance
-        try:
-            arrays = view.arrays()
-            offsets = faults.offsets(geometry, arrays)
-            view_faults = {"shapes": None} | faults.of_view(
-                geometry, arrays, faults.largest(offsets), allowed, are_crops
-            )
-        except UsageError as error:
-            yield Finding(view, np.empty((0, 2)), {"shapes": str(error).removeprefix(f"In {key}, ")})
-            continue
-        if depth.can_place(geometry, arrays) and not any(map(view_faults.get, ("NaNs", "rotations", "sizes"))):
-            surface = Surface.of(geometry, arrays)
-            if previous and previous[0].moment == view.moment and previous[0].row["key"] != key:
-                view_faults |= _depth_between_views(geometry, *previous, surface, are_crops)
-            previous = view, surface
-        yield Finding(view, offsets, view_faults)
+    """Check each view, by default with its geometry's tolerance, and compare the views of each moment."""
+    for _, of_moment in itertools.groupby(views, lambda view: view.moment):
+        waiting: list[Finding] = []
+        for view in of_moment:
+            waiting.append(_finding(view, tolerance, are_crops))
+            if len(waiting) == _VIEWS_COMPARED + _FEWEST_COMPARED:
+                yield from _compared(waiting[:_VIEWS_COMPARED], tolerance, are_crops)
+                del waiting[:_VIEWS_COMPARED]
+        yield from _compared(waiting, tolerance, are_crops)
 
 
-def _depth_between_views(geometry: Geometry, other: View, theirs: Surface, ours: Surface, are_crops: bool) -> Faults:
-    overlap = depth.overlap(geometry, theirs, ours)
-    if are_crops:
-        # A crop has no surface where it reaches beyond its source, so points that land on none are no fault.
-        overlap = overlap._replace(in_frame=overlap.on_surface)
-    if fault := overlap.fault():
-        return {"depth between views": f"with {other.row['key']}, {fault}"}
-    return {"depth between views": None} if overlap.agreeing >= 0.02 * overlap.points > 0 else {}
+def _finding(view: View, tolerance: float | None, is_crop: bool) -> Finding:
+    geometry = view.geometry
+    allowed = geometry.pixel_tolerance if tolerance is None else tolerance
+    try:
+        arrays = view.arrays()
+        offsets = faults.offsets(geometry, arrays)
+        found = faults.of_view(geometry, arrays, faults.error_of(geometry, offsets), allowed, is_crop)
+    except UsageError as error:
+        return Finding(view, {}, np.empty((0, 2)), {"shapes": str(error).removeprefix(f"In {view.row['key']}, ")})
+    return Finding(view, arrays, offsets, {"shapes": None} | found)
+
+
+def _compared(group: list[Finding], tolerance: float | None, are_crops: bool) -> list[Finding]:
+    # Crops of one moment may be mirrored or not, and so have no world in common.
+    if group[0].view.geometry.tracks and not are_crops:
+        group = _with_triangulation(group, tolerance)
+    return _with_depth_faults(group, are_crops)
+
+
+def _with_triangulation(group: list[Finding], tolerance: float | None) -> list[Finding]:
+    geometry = group[0].view.geometry
+    allowed = geometry.pixel_tolerance if tolerance is None else tolerance
+    by_instance: dict[int | None, list[int]] = {}
+    for position, finding in enumerate(group):
+        if not any(finding.faults.values()) and triangulation.can_take_part(geometry, finding.arrays):
+            by_instance.setdefault(finding.view.id.instance, []).append(position)
+    result = list(group)
+    for positions in by_instance.values():
+        all_offsets = triangulation.offsets(geometry, [group[position].arrays for position in positions])
+        for position, offsets in zip(positions, all_offsets, strict=True):
+            if (error := faults.error_of(geometry, offsets)) is not None:
+                fault = {"reprojection": faults.reprojection_fault(geometry, error, allowed)}
+                result[position] = group[position]._replace(offsets=offsets, faults=group[position].faults | fault)
+    return result
+
+
+def _with_depth_faults(group: list[Finding], are_crops: bool) -> list[Finding]:
+    geometry = group[0].view.geometry
+    surfaces, suspects = {}, set()
+    for view, arrays, _, found in group:
+        if depth.can_place(geometry, arrays) and not any(map(found.get, ("NaNs", "rotations", "sizes"))):
+            surfaces[view.row["key"]] = Surface.of(geometry, arrays)
+        if found.get("reprojection"):
+            suspects.add(view.row["key"])
+    by_key = blame.depth_faults(geometry, surfaces, suspects, are_crops)
+    return [finding._replace(faults=finding.faults | by_key.get(finding.view.row["key"], {})) for finding in group]
+
+
+def _note_cameras(
+    report: CheckReport, by_camera: blame.CameraEvidence, geometry: Geometry, tolerance: float | None, has_takes: bool
+) -> None:
+    allowed = geometry.pixel_tolerance if tolerance is None else tolerance
+    report.cameras = by_camera.errors()
+    # The tolerance of tracks is for one frame. The median over all frames is much steadier.
+    wrong = by_camera.wrong(allowed / 4 if geometry.tracks else allowed)
+    problems = [(camera, by_camera.sentence(camera, wrong)) for camera in wrong]
+    equal = [pair for pair in by_camera.equal_pairs() if not set(pair) & set(wrong)]
+    if geometry.tracks or has_takes:
+        problems += [(other, f"The camera {other} equals {one}, so one of them is wrong.") for one, other in equal]
+    elif equal:  # A renderer may well use one camera for two views.
+        report.advice.append(f"Some views have equal cameras: {abbreviate([' and '.join(pair) for pair in equal])}.")
+    if problems:
+        report.problems[CALIBRATION] = problems
+    if (geometry.tracks or has_takes) and (geometry.R or geometry.extrinsics) and not report.cameras:
+        report.undecided.append(UNTESTED)
 
 
 def _note_errors(report: CheckReport, errors: list[_Error]) -> None:
@@ -226,14 +284,28 @@ def _sample_by_geometry(table: RowTable, geometry: Geometry | None, epoch: int) 
 def _check_together(report: CheckReport, geometry: Geometry, poses: Poses, is_crop: bool) -> None:
     views: Sequence[Arrays] = list(itertools.chain.from_iterable(poses))
     _note_faults(report, WHOLE_SET, evidence.of_views(geometry, views, is_crop), len(views))
-    if (geometry.body_orient or geometry.body_pose) and body_evidence.mirror_axis(geometry, views) is None:
+    about_origin = body_evidence.turns_about_origin(geometry, views) if geometry.body_translation else None
+    if about_origin and geometry.body_root != ORIGIN:
+        report.suggestion = replace(geometry, body_root=ORIGIN)
+    is_own_model = (geometry.body_orient or geometry.body_pose) and not geometry.body_model
+    if is_own_model and body_evidence.mirror_axis(geometry, views) is None:
         _note_undecided(report, geometry, ["body_mirror"])
 
 
 def _try_conventions(report: CheckReport, geometry: Geometry, poses: Poses, tolerance: float, is_crop: bool) -> None:
     trial = conventions.trial(geometry, poses, tolerance, whole_views=not is_crop)
     undecided = trial.undecided()
-    if not trial.fitting and trial.closest:
+    if trial.fitting and trial.fitting[0] != geometry and not report.proposed:
+        report.problems.pop(CALIBRATION, None)  # Under a wrong convention, some camera is the worst by chance.
+        _note_other_convention(report, geometry, trial.fitting[0], undecided)
+    elif CALIBRATION in report.problems:
+        report.advice.append("Calibrate that camera again, or see whether its numbers belong to another one.")
+        if min(report.cameras.values(), default=0) > tolerance:
+            report.advice.append(
+                f"The other cameras are also above the tolerance of {tolerance:g}. For clicked or predicted labels, "
+                "declare tracks=True and a larger tolerance."
+            )
+    elif not trial.fitting and trial.closest:
         error, nearest = trial.closest
         which = "this one" if nearest == geometry else f"that {conventions.in_words(geometry, nearest)}"
         report.advice.append(
@@ -241,8 +313,6 @@ def _try_conventions(report: CheckReport, geometry: Geometry, poses: Poses, tole
             f"{which}. Look for a missing distortion, a K of another image size, t in another unit than the points, "
             "or joints in another order. For noisy labels, raise the tolerance."
         )
-    elif trial.fitting and trial.fitting[0] != geometry and not report.proposed:
-        _note_other_convention(report, geometry, trial.fitting[0], undecided)
     elif "reprojection" in report.problems:
         report.advice.append("Most views fit this convention, so the fault is in the views that are listed.")
     if geometry.has_intrinsics or geometry.keypoints2d:
@@ -274,10 +344,12 @@ def _note_proposal(report: CheckReport, geometry: Geometry | None) -> None:
         report.advice = ["No field suggests a role. Give the roles with geometry= (--geometry)."]
         return
     report.suggestion = geometry
-    advice = ["The roles are proposed from names and shapes, which cannot tell the skeleton."]
+    advice = ["The roles are proposed from names and shapes."]
+    if not geometry.joints and geometry.has_keypoints2d:
+        advice.append("Those cannot tell the skeleton. Name it with a line such as `joints: coco`.")
     if any(not line.startswith("the data cannot show") for line in report.undecided):
         advice.append(
-            "A crop does not move the fields that are undecided below. To give one a role, save the geometry as a "
+            "A crop refuses the fields that are undecided below. To give one a role, save the geometry as a "
             "file, add it there, and pass that with --geometry."
         )
     report.advice[:0] = advice
@@ -308,6 +380,6 @@ def _with_declared(proposed: Geometry, declared: Geometry) -> Geometry:
         proposed,
         **{name: getattr(declared, name) for name in _NOT_IN_THE_DATA},
         unchanged=declared.unchanged,
-        body_mirror=declared.body_mirror,
+        body_mirror=proposed.body_mirror if proposed.body_model else declared.body_mirror,
         pairs={field: pairs for field, pairs in declared.pairs.items() if field in with_roles},
     )

@@ -6,14 +6,17 @@ from typing import Any
 
 import yaml
 
-from ..errors import counted
+from ..errors import abbreviate, counted
 from ..geometry.declaration import Geometry
 
 WORST_LISTED = 10
 WHOLE_SET = "the set"  # In the place of a key, for a fault that no single view has.
+CALIBRATION = "calibration"  # The check whose problems are cameras, each with a whole sentence.
+UNTESTED = "the calibration, since no 2D keypoints are known to show what another camera or a 3D track shows"
+_MOST_CAMERAS_LISTED = 12
 
 # To pass only these says nothing about a geometry.
-_NO_EVIDENCE = {"NaNs", "shapes", "units", "visibility", "box sizes"}
+_NO_EVIDENCE = {"NaNs", "shapes", "units", "visibility", "box sizes", "cameras"}
 # These show that fields are well formed, which is not enough to confirm roles that were guessed.
 _NO_EVIDENCE_FOR_PROPOSAL = {*_NO_EVIDENCE, "sizes", "intrinsics", "rotations", "normal lengths"}
 
@@ -21,6 +24,8 @@ _NO_EVIDENCE_FOR_PROPOSAL = {*_NO_EVIDENCE, "sizes", "intrinsics", "rotations", 
 @dataclass
 class CheckReport:
     """The result of `check`. A view's error is how many pixels its worst visible joint is from its reprojection.
+
+    For a geometry with `tracks`, it is that of its median joint.
 
     Attributes:
         geometry: What was checked, if all rows have the same.
@@ -33,6 +38,8 @@ class CheckReport:
         suggestion: The geometry that fits instead, or the proposed one.
         advice: Sentences about likely causes.
         undecided: What the data cannot show.
+        cameras: For each name of a view, the median error of all its joints in pixels. Cameras that are wrong are in
+            `problems["calibration"]`.
     """
 
     geometry: Geometry | None = None
@@ -45,6 +52,7 @@ class CheckReport:
     suggestion: Geometry | None = None
     advice: list[str] = field(default_factory=list)
     undecided: list[str] = field(default_factory=list)
+    cameras: dict[str, float] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -58,19 +66,31 @@ class CheckReport:
         values |= {name: value.as_dict() for name, value in values.items() if isinstance(value, Geometry)}
         values["median_error"] = _finite(self.median_error)
         values["worst"] = [(key, _finite(error)) for key, error in self.worst]
+        values["cameras"] = {name: _finite(error) for name, error in self.cameras.items()}
         return values
 
     def __str__(self) -> str:
-        paragraphs = ["\n".join([*self._result_lines(), *self._error_lines()]), *self.advice]
+        paragraphs = [self.camera_summary(), "\n".join([*self._result_lines(), *self._error_lines()]), *self.advice]
         if self.suggestion:
             paragraphs.append(f"The geometry, as --geometry takes it:\n\n{as_yaml(self.suggestion)}")
         if self.undecided:
             paragraphs.append("\n  ".join(["Undecided:", *self.undecided]))
         return "\n\n".join(filter(None, [*paragraphs, self._verdict()]))
 
+    def camera_summary(self) -> str:
+        """The lines that the report starts with: the cameras that are wrong, and the error of each."""
+        lines = [sentence for _, sentence in self.problems.get(CALIBRATION, [])[:_MOST_CAMERAS_LISTED]]
+        if len(self.cameras) > 1:
+            worst_first = sorted(self.cameras, key=self.cameras.__getitem__, reverse=True)
+            listed = abbreviate([f"{name} {self.cameras[name]:.2f}" for name in worst_first], _MOST_CAMERAS_LISTED)
+            lines.append(f"Median error by camera, in pixels: {listed}.")
+        return "\n".join(lines)
+
     def _result_lines(self) -> list[str]:
         lines = []
         for name in dict.fromkeys([*self.checked, *self.problems]):
+            if name == CALIBRATION:
+                continue
             problems = self.problems.get(name)
             if not problems:
                 if name != "shapes":

@@ -18,7 +18,7 @@ _BONES = [
     *((1 - leg // 2, 8 + 2 * leg, 0.11, 0.06, 4 + leg) for leg in range(4)),
     *((8 + 2 * leg, 9 + 2 * leg, 0.06, 0.05, 4 + leg) for leg in range(4)),
 ]  # fmt: skip
-_COATS = np.array([(205, 130, 60), (120, 120, 130), (225, 205, 165)])
+COATS = np.array([(205, 130, 60), (120, 120, 130), (225, 205, 165)])
 _BALLS_A_BONE = 12
 GEOMETRY = Geometry(
     image="rgb",
@@ -33,6 +33,7 @@ GEOMETRY = Geometry(
     joints=_JOINTS,
     bones=[bone[:2] for bone in _BONES],
     flip_pairs=[(name, name.replace("left", "right")) for name in _JOINTS if name.startswith("left")],
+    pairs={"seg": [(4, 5), (6, 7)]},  # The legs.
 )
 
 
@@ -40,11 +41,11 @@ def write_demo(dest: PathLike, poses: int = 24, views: int = 4, size: int = 128)
     """Draw the animal and pack it. The label is its coat."""
     with ShardWriter(dest, poses_per_shard=8, replace=True, geometry=GEOMETRY) as writer:
         for pose_id in range(poses):
-            joints, coat = skeleton(pose_id), pose_id % len(_COATS)
+            joints, coat = skeleton(pose_id), pose_id % len(COATS)
             files: dict[str, object] = {}
             for view in range(views):
                 camera = look_at(2 * np.pi * (view + 0.3) / views + 0.05 * pose_id, size)
-                rgb, seg, depth = render(joints, camera, _COATS[coat], size)
+                rgb, seg, depth = render(joints, camera, COATS[coat], size)
                 pixels = (joints @ camera["R"].T + camera["t"]) @ camera["K"].T
                 arrays = {**camera, "keypoints3d": joints, "keypoints2d": pixels[:, :2] / pixels[:, 2:]}
                 name = f"view_{view:02d}"
@@ -58,9 +59,9 @@ def write_demo(dest: PathLike, poses: int = 24, views: int = 4, size: int = 128)
     return writer.report
 
 
-def skeleton(pose_id: int) -> np.ndarray:
+def skeleton(time: float) -> np.ndarray:
     """The joints in metres: x forward, y left, z up."""
-    phase = 0.9 * pose_id
+    phase = 0.9 * time
 
     def limb(pitch: float, length: float, side: float = 0.0) -> np.ndarray:
         return np.array([length * np.cos(pitch), side, length * np.sin(pitch)])

@@ -1,15 +1,15 @@
 """`diff`: which poses two versions of a set differ in, from their manifests and indexes alone."""
 
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import UsageError, abbreviate, counted
-from ..read import fetching
-from ..shards import shard_set as shard_sets
+from ..shards import contents
+from ..shards import snapshot as snapshots
 from ..shards.shard import Shard
+from ..storage.address import Address
 from ..storage.local import PathLike
-from ..storage.source import Source, is_hub_id, locate
+from ..storage.source import Source, locate
 
 
 @dataclass(frozen=True)
@@ -75,11 +75,8 @@ def diff(
     """
     sets = []
     for source, revision in zip((old, new), revisions, strict=True):
-        place, at, named = source.rpartition("@") if isinstance(source, str) else ("", "", "")
-        is_set = is_hub_id(place) or place.startswith("s3://") or os.path.isdir(place)
-        if at and is_set and not os.path.lexists(place + at + named) and (is_hub_id(place) or "/" not in named):
-            source, revision = place, named
-        sets.append(shard_sets.open_set(locate(source, revision, token, storage_options)))
+        place = source if isinstance(source, Source) else Address.parse_with_revision(source, revision)
+        sets.append(snapshots.open_snapshot(locate(place, None, token, storage_options)))
     names = dict.fromkeys(name for each in sets for name in each.filled)
     if split and split not in names:
         raise UsageError(f"Neither set has the split {split!r}. They have {abbreviate(list(names))}.")
@@ -99,29 +96,8 @@ def diff(
 
 
 def _of_split(old: list[Shard], new: list[Shard]) -> Diff:
-    if bare := [shard for shard in (*old, *new) if not shard.entry]:
+    bare = [shard for shard in (*old, *new) if not shard.entry]
+    if bare:
         raise UsageError(f"{bare[0].label} has no index to compare by. Run `pose-shards index` on its folder.")
-    common = {shard.version for shard in old} & {shard.version for shard in new}
-    before, after = (_poses([shard for shard in each if shard.version not in common]) for each in (old, new))
-    changed = {
-        pose: sorted({column for column, _ in before[pose].items() ^ after[pose].items()})
-        for pose in sorted(before.keys() & after.keys())
-        if before[pose] != after[pose]
-    }
-    return Diff(sorted(after.keys() - before.keys()), sorted(before.keys() - after.keys()), changed)
-
-
-def _poses(shards: list[Shard]) -> dict[Any, dict[str, int]]:
-    """For each pose and column, a hash of its files' views, extensions, sizes and checksums."""
-    fetching.load_indexes(shards)
-    poses: dict[Any, dict[str, int]] = {}
-    for index in (shard.index for shard in shards):
-        for column in index.columns:
-            for line, member in enumerate(index.column(column)):
-                if member >= 0:
-                    view = index.views[index.view_of[line]]
-                    extension = index.extensions[index.extension_of[member]]
-                    file = view, extension, index.sizes[member], index.checksums[member]
-                    columns = poses.setdefault(view if index.flat else index.pose_of[line], {})
-                    columns[column] = hash((columns.get(column, 0), repr(file)))
-    return poses
+    difference = contents.difference(old, new)
+    return Diff(difference.added, difference.removed, difference.changed)

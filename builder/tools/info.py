@@ -6,11 +6,11 @@ from typing import Any
 
 from ..errors import UsageError, warn
 from ..format import schema as schemas
-from ..format.field_table import aligned, field_table, size_text
+from ..format import takes, versions
+from ..format.schema import aligned, field_table, size_text
 from ..geometry.declaration import Geometry
-from ..shards import shard_set as shard_sets
+from ..shards import snapshot as snapshots
 from ..shards.scanned_shard import ScannedShard
-from ..shards.tags import described_tags
 from ..storage.local import PathLike
 from ..storage.source import Source, locate
 
@@ -38,28 +38,30 @@ def info(
         MissingError: The source holds no shards.
     """
     source = locate(source, revision, token, storage_options)
-    shard_set = shard_sets.open_set(source)
-    root = shard_set.splits["train"].manifest
+    snapshot = snapshots.open_snapshot(source)
+    root = snapshot.splits["train"].manifest
     if root is None:
         warn(f"{source.label} has no manifest, so all of it is read. `pose-shards index` makes one.")
     splits, parts = {}, []
-    for name, split in shard_set.filled.items():
+    for name, split in snapshot.filled.items():
         for shard in split.shards:
             if isinstance(shard, ScannedShard):
                 shard.scan(deep=True)
                 shard.release()
-        parts.append(split.manifest.schema if split.manifest else schemas.merge(shard.schema for shard in split.shards))
+        shards = list(map(snapshot.as_read, split.shards))
+        stored = split.manifest.schema if split.manifest else schemas.merge(shard.schema for shard in split.shards)
+        parts.append(takes.frame_schema(stored))
         splits[name] = {
             "shards": len(split.shards),
-            "poses": sum(shard.count(True) for shard in split.shards if shard.pose_range),
-            "rows": sum(shard.count(False) for shard in split.shards),
+            "poses": sum(shard.count(True) for shard in shards if shard.pose_range),
+            "rows": sum(shard.count(False) for shard in shards),
             "bytes": sum(shard.entry.bytes if shard.entry else shard.raw().size for shard in split.shards),
         }
     schema = schemas.merge(parts)
     return {
         "source": source.label,
-        "revision": shard_set.revision,
-        "format_version": shard_set.version.format_version if shard_set.version else root and root.version,
+        "revision": snapshot.revision,
+        "format_version": snapshot.format_version,
         "layout": root.layout if root else None,
         "poses_per_shard": root.poses_per_shard if root else None,
         "splits": splits,
@@ -68,8 +70,8 @@ def info(
         "geometry": _geometry(root.geometry) if root else None,
         "metadata": root and root.metadata,
         "fields": field_table(schema, sum(split["rows"] for split in splits.values())),
-        "table": any(split.manifest and split.manifest.table for split in shard_set.splits.values()),
-        "tags": described_tags(source, shard_set.version) if shard_set.version else {},
+        "table": any(split.manifest and split.manifest.table for split in snapshot.splits.values()),
+        "tags": _described_tags(snapshot) if snapshot.manifests else {},
     }
 
 
@@ -112,3 +114,20 @@ def summary_text(info: dict[str, Any]) -> str:
         tables.append(aligned([("tag", "revision", "poses", "extra space"), *tags]))
     title = f"{info['source']}, revision {info['revision']}\n{', '.join(facts)}"
     return "\n\n".join([title.strip(), *tables])
+
+
+def _described_tags(opened: snapshots.Snapshot) -> dict[str, dict[str, Any]]:
+    """For each tag: its revision, its poses, and the bytes of its tars and table that the `opened` version lacks."""
+    present = _sizes(opened)
+    described = {}
+    for name, tagged in snapshots.tagged_snapshots(opened.source, opened.folder).items():
+        described[name] = {
+            "revision": tagged.revision,
+            "poses": sum(entry.as_read().poses for each in tagged.manifests.values() for entry in each.shards),
+            "bytes": sum(size for path, size in _sizes(tagged).items() if path not in present),
+        }
+    return described
+
+
+def _sizes(snapshot: snapshots.Snapshot) -> dict[str, int]:
+    return {file.kept_path: file.size or 0 for file in versions.files_of(snapshot.manifests).values()}

@@ -6,12 +6,15 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from ..errors import NamingError, UsageError
-from ..format import layouts
+from ..format import layouts, takes
 from ..format.manifest import folder_of
-from ..read import fetching
+from ..read import fetching, scanning
 from ..read.reader import ShardReader, epoch_of, tables_of
 from ..read.rows.keys import Keys, listed
+from ..read.rows.options import Skipper
 from ..read.rows.row_table import RowTable, Subset
+from ..shards.contents import NAME_COLUMN
+from ..shards.frame_shard import FrameShard
 from ..shards.indexing import grouping_of
 from ..shards.shard import Shard
 from ..storage import local
@@ -35,7 +38,7 @@ def unpack(
     Args:
         source: A folder of shards, one tar, a Hub id or a URL. Or a reader, for the files of its rows and columns.
         dest: A local folder. Nothing is written outside it.
-        poses: Ids or names. By default, all.
+        poses: Ids or names, also of takes. By default, all. A frame gives the playable files of its segment.
         split: By default, all splits are written, each but `train` to a folder of its name.
         replace: Overwrite files that differ.
         revision: The tag or the revision to read.
@@ -59,7 +62,7 @@ def unpack(
         parts = (
             _members_by_shard(table, epoch_of(source))
             if is_reader or poses is not None
-            else dict.fromkeys(table.sets[0].opened.shards)
+            else dict.fromkeys(each.stored if isinstance(each, FrameShard) else each for each in table.sets[0].shards)
         )
         for shard, members in parts.items():
             paths = {member: _inside(root, folder, path, shard) for member, path in sorted(_files(shard, members))}
@@ -78,10 +81,20 @@ def _of_poses(tables: dict[str, RowTable], poses: Collection[int | str]) -> dict
             try:
                 numbers[name].update(Keys(table).of_pose(pose))
             except KeyError as error:
-                errors.append(error.args[0])
+                of_take = _rows_of_take(table, pose)
+                numbers[name].update(of_take)
+                if not of_take:
+                    errors.append(error.args[0])
         if len(errors) == len(tables):
             raise UsageError(errors[0])
     return {name: Subset(table, sorted(numbers[name])) for name, table in tables.items()}
+
+
+def _rows_of_take(table: RowTable, name: int | str) -> list[int]:
+    if not table.has_takes or not isinstance(name, str):
+        return []
+    numbers, columns = scanning.values(table, ["sequence"], 0, Skipper("error"))
+    return [number for number, take in zip(numbers.tolist(), columns["sequence"], strict=True) if take == name]
 
 
 def _files(shard: Shard, members: Collection[int] | None) -> Iterator[tuple[int, str]]:
@@ -110,8 +123,15 @@ def _members_by_shard(table: RowTable, epoch: int) -> dict[Shard, Any]:
         )
     found: dict[Shard, set[int]] = {}
     for number in range(len(table)):
-        for shard, member, _ in table.locate(number, epoch).members():
-            found.setdefault(shard, set()).add(member)
+        location = table.locate(number, epoch)
+        for shard, member, column in location.members():
+            if not isinstance(shard, FrameShard):
+                found.setdefault(shard, set()).add(member)
+                continue
+            # A frame is in the files of its segment, which need their companions to be packed again.
+            for view in location.row.get("views") or [location.row["view"]]:
+                for name in (column.stored, NAME_COLUMN, *takes.companions([column.stored])):
+                    found.setdefault(shard.stored, set()).add(shard.stored_member(location.row["pose_id"], view, name))
     return found
 
 

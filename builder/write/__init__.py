@@ -1,1 +1,1 @@
-"""The transaction, and every writer behind it."""
+"""Every change to a set: sources, `Transaction`, targets, the card and `publish`."""

@@ -1,6 +1,8 @@
 """Giving tars their indexes and manifests where they are stored. No tar changes."""
 
+import contextlib
 import functools
+import glob
 import os
 import posixpath
 from collections.abc import Collection, Mapping
@@ -10,20 +12,22 @@ from typing import NamedTuple
 from ..errors import DamagedError, DecodeError, SetupError, UsageError, abbreviate, warn
 from ..format import manifest as manifests
 from ..format import tar
-from ..format.manifest import Entry, Manifest, folder_of
+from ..format.manifest import Entry, Manifest, RemovalsFile, folder_of
 from ..format.matching import natural
 from ..format.versions import ListedFile
 from ..read.rows.stored_rows import check_together
-from ..shards import shard_set as shard_sets
+from ..shards import snapshot as snapshots
 from ..shards.indexed_shard import IndexedShard
-from ..shards.manifests import read_manifest
 from ..shards.scanned_shard import ScannedShard
 from ..shards.shard import DATA_FAULTS, TarRecord
-from ..storage.local_store import LocalStore
+from ..shards.snapshot import Snapshot, holds_own_set, read_manifest
+from ..storage.source import Source
+from ..storage.store import LocalStore, NewFile
 from ..storage.workers import Runner
+from . import removed_poses
 from .settings import is_split_name
 from .targets.folder import FolderTarget
-from .targets.target import Change, Head, NewFile, Uploader
+from .targets.target import Change, Target, Uploader
 
 _FORCE = "If the tars are right as they are, accept them with `pose-shards index --force`."
 
@@ -36,46 +40,66 @@ class _IndexedTar(NamedTuple):
     remarks: list[str]
 
 
-def adopt_if_needed(target: FolderTarget, split: str, runner: Runner) -> None:
-    """For a folder in which the root, or this split, has tars and no manifest."""
-    with target.exclusive():
-        listed = target.head().manifests
-        if any(name not in listed and target.store.tars(folder_of(name)) for name in ("train", split)):
-            target.check_paths(Head(target.store, listed), ())
-            adopt(target, runner, False, split)
+def is_needed(target: Target, head: Snapshot, split: str) -> bool:
+    """Return True for a folder in which the root, or this split, has tars and no manifest."""
+    return target.local and any(
+        name not in head.manifests and head.store.tars(folder_of(name)) for name in ("train", split)
+    )
 
 
-def adopt(target: FolderTarget, runner: Runner, force: bool, also: str = "train") -> int:
-    """Index every tar of every split, with `also` among them. Returns the number of shards."""
-    with target.exclusive():
+def plan(target: FolderTarget, runner: Runner, force: bool, also: str) -> tuple[Snapshot, Change] | None:
+    """Index the tars of every split, with `also` among them. Returns what is left of the head, and the change."""
+    inner = set()
+    for folder in os.scandir(target.root):
         # A split that has lost its manifest still has its indexes.
-        inner = {
-            folder.name
-            for folder in os.scandir(target.root)
-            if is_split_name(folder.name)
-            and any(os.path.exists(os.path.join(folder, name)) for name in (manifests.NAME, "index"))
-        }
-        split_of = _foreign_splits(target, inner)
-        if all(posixpath.dirname(path) == folder_of(split).rstrip("/") for path, split in split_of.items()):
-            inner |= set(split_of.values())  # Each tar is in the folder of its split, as ours are.
-            split_of = {}
-        adoptions = [_Adoption(target, "train", split_of, force)]
-        adoptions += [_Adoption(target, split, {}, force) for split in sorted((inner | {also}) - {"train"})]
-        old = {each.split: each.old for each in adoptions if each.old}
-        version = {each.split: manifest for each in adoptions if (manifest := each.run(runner))}
-        if not version:
-            return 0
-        first = next(iter(version.values()))
-        root = version.pop("train", None) or Manifest(first.layout, first.poses_per_shard)
-        lost = [name for name in root.splits if name not in version]
-        if lost and not force:
-            raise DamagedError(
-                f"The split {abbreviate(lost)} is missing, and the manifest lists it.\nNothing was changed. {_FORCE}"
-            )
-        version = {"train": replace(root, splits=tuple(version)), **version}
-        files = [file for each in adoptions for file in each.indexes]
-        target.swap(Head(target.store, {"train": Manifest(), **old} if old else {}), Change(version, "Index", files))
-        return sum(len(manifest.shards) for manifest in version.values())
+        has_our_files = any(os.path.exists(os.path.join(folder, name)) for name in (manifests.NAME, "index"))
+        if is_split_name(folder.name) and has_our_files:
+            inner.add(folder.name)
+    own_splits = _listed_splits(target)
+    inner = {name for name in inner if name in own_splits or not holds_own_set(target.store, name + "/")}
+    split_of = _foreign_splits(target, inner)
+    if all(posixpath.dirname(path) == folder_of(split).rstrip("/") for path, split in split_of.items()):
+        inner |= set(split_of.values())  # Each tar is in the folder of its split, as ours are.
+        split_of = {}
+    adoptions = [_Adoption(target, "train", split_of, force)]
+    adoptions += [_Adoption(target, split, {}, force) for split in sorted((inner | {also}) - {"train"})]
+    old = {each.split: each.old for each in adoptions if each.old}
+    version = {each.split: manifest for each in adoptions if (manifest := each.run(runner))}
+    if not version:
+        return None
+    first = next(iter(version.values()))
+    root = version.pop("train", None) or Manifest(first.layout, first.poses_per_shard)
+    lost = [name for name in root.splits if name not in version]
+    if lost and not force:
+        raise DamagedError(
+            f"The split {abbreviate(lost)} is missing, and the manifest lists it.\nNothing was changed. {_FORCE}"
+        )
+    root = replace(root, splits=tuple(version), removals=_removals(target, root, force))
+    head = Snapshot(Source(target.store), {"train": Manifest(), **old} if old else {})
+    return head, Change({"train": root, **version}, "Index", [file for each in adoptions for file in each.indexes])
+
+
+def _listed_splits(target: FolderTarget) -> tuple[str, ...]:
+    with contextlib.suppress(DamagedError):
+        return (read_manifest(target.store, "") or Manifest()).splits
+    return ()
+
+
+def _removals(target: FolderTarget, root: Manifest, force: bool) -> RemovalsFile | None:
+    """The record of removed poses outlives a lost manifest, and only `force` forgets a damaged one."""
+    if root.removals is None:
+        for path in glob.glob("index/poses.*.removed", root_dir=target.root):
+            file = RemovalsFile(target.store.open(path).sha256())
+            if os.path.basename(file.name) == os.path.basename(path):
+                return file
+        return None
+    try:
+        removed_poses.removals_of(Snapshot(Source(target.store), {"train": root}))
+    except DamagedError:
+        if not force:
+            raise
+        return None
+    return root.removals
 
 
 def _foreign_splits(target: FolderTarget, own: Collection[str]) -> dict[str, str]:
@@ -88,7 +112,7 @@ def _foreign_splits(target: FolderTarget, own: Collection[str]) -> dict[str, str
         return {}
     store = LocalStore(target.given)
     inside = "" if target.root == target.given else "data/"
-    paths_of, _ = shard_sets.find_splits(store, inside, store.tars(inside))
+    paths_of, _ = snapshots.find_splits(store, inside, store.tars(inside))
     own_folders = tuple(f"{inside}{name}/" for name in own)
     split_of = {path: split for split, paths in paths_of.items() for path in paths if not path.startswith(own_folders)}
     if len(split_of) < sum(map(len, paths_of.values())) and not own:
@@ -156,10 +180,10 @@ class _Adoption:
         """What the manifest, or else the CSV, says of each tar."""
         rows = {}
         try:
-            rows = shard_sets.read_csv(self._store, self._folder, names)
+            rows = snapshots.read_csv(self._store, self._folder, names)
             above, root_name = os.path.split(self._target.root)
             if not rows and not self._folder and root_name == "data":
-                rows = shard_sets.read_csv(LocalStore(above), "data/")
+                rows = snapshots.read_csv(LocalStore(above), "data/")
         except DecodeError as error:
             if not (self._force or self.old):
                 raise DecodeError(f"{self._target.split_label(self.split)}: {error} {_FORCE}") from None

@@ -1,28 +1,85 @@
-"""Comparing poses with those that a shard holds. A remote shard is compared by its index, without its tar."""
+"""Comparing new poses with what a set holds or once held, and the conflicts that stop a write."""
 
-from ..errors import DamagedError, MissingError
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..errors import ConflictError, DamagedError, MissingError, UsageError, abbreviate
 from ..format import layouts
-from . import pose_files
+from ..format.removals import Removal
+from ..format.schema import Schema
+from ..shards.indexed_shard import IndexedShard
+from ..shards.snapshot import Snapshot
+from ..storage.workers import Runner
+from . import pose_files, removed_poses
 from .jobs import Comparison, Job, Mode
-from .poses import NAME, Pose, file_mark, prefetched, stored_poses
+from .pose_ids import name_checksum
+from .poses import NAME, Pose, file_checksum, prefetched, stored_poses
+from .targets.target import Target
+
+
+def with_comparisons(jobs: Sequence[Job], target: Target, head: Snapshot, runner: Runner) -> list[Job]:
+    """Compare each job's poses with its stored shard. A remote shard is compared by its index, without its tar.
+
+    Only a write that replaces looks for damage in a remote shard, since it alone can mend it.
+    """
+    prepared = []
+    for job in jobs:
+        if job.base and job.mode == "replace":
+            base = IndexedShard(job.base.store, job.base.folder, job.base.entry, rebuilds_index=True)
+            job = replace(job, base=base, compares_bytes=not target.vouches_for(head, base))
+        prepared.append(replace(job, compares_bytes=job.compares_bytes or target.local))
+    results = runner.run(compare, [job for job in prepared if job.base], "Comparing")
+    comparisons = {job.key: result() for job, result in results}
+    return [replace(job, comparison=comparisons.get(job.key)) for job in prepared]
 
 
 def compare(job: Job) -> Comparison:
     assert job.base is not None
     stored = stored_poses(job.base)
-    comparison = Comparison(stored=list(stored))
+    comparison = Comparison(stored=list(stored), has_damage=job.base.has_rebuilt_index)
     for pose_id, columns in job.deletions.items():
         if columns:
             stored[pose_id] = pose_files.without(stored[pose_id], columns)  # It raises if nothing would be left.
         else:
             del stored[pose_id]
-    comparer = Comparer(job.layout, job.mode, reads_bytes=job.base.store.local)
-    for pose in prefetched(job.poses) if comparer.reads_bytes else job.poses:
-        if pose.id in stored:
-            comparer.note(comparison, pose, stored[pose.id], pose.id not in job.base.index.unnamed)
-        else:
-            comparison.new.append(pose.id)
+    comparison.new = [pose.id for pose in job.poses if pose.id not in stored]
+    new_poses: Iterable[Pose] = (pose for pose in job.poses if pose.id in stored)
+    old_poses: Iterable[Pose] = (stored[pose.id] for pose in job.poses if pose.id in stored)
+    if job.compares_bytes:
+        new_poses, old_poses = prefetched(new_poses), prefetched(old_poses)
+    comparer = Comparer(job.layout, job.mode, job.compares_bytes)
+    for pose, old in zip(new_poses, old_poses, strict=True):
+        comparer.note(comparison, pose, old, pose.id not in job.base.index.unnamed)
     return comparison
+
+
+def removed_among(head: Snapshot, poses: Mapping[int, tuple[str, Pose]], mode: Mode, label: str) -> list[int]:
+    """Return the keys of the poses that were removed from the set with this content. Each comes with its split."""
+    removals = removed_poses.removals_of(head)
+    by_column: dict[tuple[str, int], list[Removal]] = {}
+    for record in removals if mode == "renumber" else ():
+        for column in record.columns:
+            by_column.setdefault(column, []).append(record)
+    removed, unknown = [], []
+    for key, (split, pose) in poses.items():
+        records = removals.of_pose(pose.id, name_checksum(pose.name)[1] if pose.name else None)
+        if by_column:  # A merge knows poses by their content, since it may have given them other ids.
+            for column_name in pose.match.cells.keys() - pose.match.shared:
+                records += by_column.get((column_name, removed_poses.column_digest(pose, column_name)), [])
+        shards = head.shards(split).values()
+        if records and mode == "update" and removed_poses.stored_pose(shards, pose.id):
+            continue
+        if records and removed_poses.was_removed(pose, records) and not removed_poses.is_stored(pose, shards):
+            removed.append(key)
+        elif mode == "add" and not pose.name and head.manifest(split).lacks_record_of(pose.id):
+            unknown.append(pose.id)
+    if unknown:
+        raise ConflictError(
+            f"Pose {abbreviate(unknown)} was removed from {label} by a release that did not record its content. To "
+            "keep it out, take it out of the source. To write it all the same, pass replace=True (--replace)."
+        )
+    return removed
 
 
 class Comparer:
@@ -47,6 +104,7 @@ class Comparer:
         except (DamagedError, MissingError):
             if self._mode != "replace":
                 raise
+            comparison.has_damage = True
         comparison.different.append(pose.id)
         comparison.dropped |= stored.match.cells.keys() - new.match.cells.keys()
         comparison.dropped |= {f"view {view}" for view in stored.match.views if view not in new.match.views}
@@ -59,7 +117,7 @@ class Comparer:
         pairs = dict.fromkeys(zip(new_numbers, stored_numbers, strict=True))
         if self.reads_bytes:
             return all(new.files.read(one) == stored.files.read(other) for one, other in pairs)
-        return all(file_mark(new.files, one) == file_mark(stored.files, other) for one, other in pairs)
+        return all(file_checksum(new.files, one) == file_checksum(stored.files, other) for one, other in pairs)
 
 
 def _other_name(new: Pose, stored: Pose) -> str | None:
@@ -68,6 +126,65 @@ def _other_name(new: Pose, stored: Pose) -> str | None:
     new_number = new.match.places().get(NAME)
     if stored_number is None:
         return None
-    if new_number is not None and file_mark(new.files, new_number) == file_mark(stored.files, stored_number):
+    if new_number is not None and file_checksum(new.files, new_number) == file_checksum(stored.files, stored_number):
         return None
     return stored.files.read(stored_number).decode(errors="replace")
+
+
+def conflicts_among(jobs: Sequence[Job], label: str) -> dict[int, ConflictError]:
+    """The error of each pose that is in conflict, by id. The jobs are of one split."""
+    different: list[int] = []
+    other_poses: dict[int, str] = {}
+    for job in jobs:
+        if job.comparison:
+            other_poses |= job.comparison.other_poses
+            if job.mode in ("add", "renumber"):
+                different += job.comparison.different
+    errors = {}
+    if different:
+        names = {pose.id: pose.name for job in jobs for pose in job.poses if pose.name}
+        errors = dict.fromkeys(different, other_content(label, [names.get(pose, pose) for pose in different]))
+    return errors | {pose: other_pose(pose, name) for pose, name in other_poses.items()}
+
+
+def other_pose(pose: int | str, name: str) -> ConflictError:
+    return ConflictError(
+        f"The id {pose} was given to the pose named {name!r}, and this is another pose. "
+        "Give it another number, or a free one with renumber=True (--renumber)."
+    )
+
+
+def other_take(label: str, take: str) -> ConflictError:
+    return ConflictError(
+        f"{label} already has a take {take} of another length or with other keyframes. Give this one another name. To "
+        "replace that, remove it first, or add this one with replace=True (--replace)."
+    )
+
+
+def other_content(label: str, poses: list[Any]) -> ConflictError:
+    has_names = any(isinstance(pose, str) for pose in poses)
+    listed = abbreviate(sorted(poses, key=str) if has_names else sorted(poses))
+    remedy = "give them other names" if has_names else "renumber=True (--renumber) gives them free ids"
+    return ConflictError(
+        f"{label} already has pose {listed} with other content. "
+        "To add or replace single files, pack with update=True (--update). To replace those poses whole, pass "
+        f"replace=True (--replace). If they are other poses, {remedy}."
+    )
+
+
+def refuse_half_poses(jobs: Sequence[Job], schema: Schema, label: str) -> None:
+    """An update for a pose that is not there must not make a pose of, say, normals alone."""
+    most_rows = max((column["rows"] for column in schema.values()), default=0)
+    usual = {name for name, column in schema.items() if not column["shared"] and column["rows"] == most_rows}
+    for job in jobs:
+        new_ids = set(job.comparison.new) if job.comparison else None
+        for pose in job.poses:
+            if new_ids is not None and pose.id not in new_ids:
+                continue
+            has_views = any("/" in name for name in pose.names)
+            lacking = usual - pose.match.cells.keys() if has_views else {"views"}
+            if lacking:
+                raise UsageError(
+                    f"{label} has no pose {pose.name or pose.id} to update, and as a new pose it would have no "
+                    f"{abbreviate(sorted(lacking))}. Leave it out, or add it without update."
+                )

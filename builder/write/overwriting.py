@@ -1,189 +1,219 @@
-"""What a publish would take away from a remote set, and the rules that refuse it.
+"""The rules by which a publish leaves alone what others did to the remote set since this folder last saw it."""
 
-A folder may replace only what it holds or once held. Only indexes are read, where the tars have them.
-"""
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
-
-import numpy as np
-
-from ..errors import ConflictError, abbreviate, counted
+from ..errors import ConflictError, abbreviate, logger
 from ..format import id_ranges
 from ..format.manifest import Manifest
+from ..format.removals import Removal, Removals
 from ..format.versions import Manifests
 from ..geometry import roles
 from ..geometry.declaration import Geometry
-from ..read import fetching
 from ..shards import contents
-from ..shards.contents import FileMark, PoseKey
-from ..shards.scanned_shard import ScannedShard
+from ..shards.contents import Difference, PoseContent
 from ..shards.shard import Shard
-from .targets import former_contents
+from . import merging, removed_poses
+from .card import document
+from .card.documents import LICENCE_KEYS, Contribution
+from .targets.folder_history import SETTINGS, Sync, digest_of
 
 
 @dataclass(frozen=True)
 class Rules:
     folder: str  # These two name the sides in messages.
     remote: str
-    address: str  # The remote set as a destination.
-    former: np.ndarray  # The digests of what the folder once held.
+    url: str  # The remote set as a destination.
+    sync: Sync | None
+    former: set[int]  # The digests of what the folder once held.
+    own_removals: Removals
     replace: bool
     delete_missing: bool
 
-    def once_held(self, digests: Sequence[int]) -> list[bool]:
-        return list(np.isin(np.array(digests, np.uint64), self.former).tolist())
+    def has_seen(self, tar: Shard) -> bool:
+        """Return True if the folder's shards are this remote tar, or came from it by the folder's own edits."""
+        if self.sync is not None:
+            return tar.sha256 in self.sync.tars
+        return digest_of(tar.sha256) in self.former
+
+    def base_of(self, key: str, theirs: Any) -> int | None:
+        """Return the digest of a setting when both sides last agreed."""
+        if self.sync is not None:
+            return self.sync.values.get(key)
+        return digest_of(theirs) if digest_of(theirs) in self.former else None
 
 
-class _Pose(NamedTuple):
-    digest: int
-    name: FileMark | None
-    parts: frozenset[str]  # Its columns and views.
+@dataclass(frozen=True)
+class Remote:
+    """What a publish replaces."""
+
+    manifests: Manifests
+    shards: Mapping[str, Sequence[Shard]]
+    removals: Removals
 
 
-@dataclass
-class Losses:
-    """What goes, with the user's consent."""
-
-    ids: dict[str, list[int]] = field(default_factory=dict)  # Whole poses, by split.
-    notes: list[str] = field(default_factory=list)  # The rest, in sentences.
-
-
-def check_poses(remote: Mapping[str, Sequence[Shard]], local: Mapping[str, Sequence[Shard]], rules: Rules) -> Losses:
-    """Both sides have their shards by split. Shards that they have in common are not looked into."""
-    losses = Losses()
-    for split, remote_shards in remote.items():
-        local_shards = local.get(split, ())
-        common = set(map(_sha256, remote_shards)) & set(map(_sha256, local_shards))
-        theirs = _poses([shard for shard in remote_shards if _sha256(shard) not in common], split)
-        if theirs:
-            ours = _poses([shard for shard in local_shards if _sha256(shard) not in common], split, theirs.keys())
-            _check_split(split, theirs, ours, rules, losses)
-    return losses
-
-
-def _sha256(shard: Shard) -> str | None:
-    return shard.record.sha256 if shard.record else None
+def check_poses(remote: Remote, local: Mapping[str, Sequence[Shard]], rules: Rules) -> dict[str, list[Removal]]:
+    """Refuse to drop, overwrite or bring back a pose without consent. Returns the poses that go, by split."""
+    going = {}
+    equal = rules.sync.tars if rules.sync else {}
+    for split in dict.fromkeys([*remote.shards, *local]):
+        ours = {shard.sha256: shard for shard in local.get(split, ())}
+        theirs = []
+        for shard in remote.shards.get(split, ()):
+            if ours.pop(equal.get(shard.sha256 or "", ""), None) is None:  # Else it is ours, in another layout.
+                theirs.append(shard)
+        if not theirs and not _has_lost_poses(remote, rules):
+            continue
+        difference = contents.difference(theirs, list(ours.values()))
+        _check_missing(split, difference, rules)
+        if not rules.replace:
+            _check_changed(split, difference, theirs, rules)
+            _check_added(split, difference, remote, rules)
+        gone = [key for key in difference.removed if isinstance(key, int)]
+        going[split] = [removed_poses.record_of(key, difference.old[key]) for key in gone]
+    return going
 
 
-def _poses(shards: Sequence[Shard], split: str, only: Iterable[PoseKey] | None = None) -> dict[PoseKey, _Pose]:
-    wanted = None if only is None else set(only)
-    fetching.load_indexes(shards)
-    poses = {}
-    distinct_parts: dict[frozenset[str], frozenset[str]] = {}
-    for shard in shards:
-        index = shard.scan(deep=True).index if isinstance(shard, ScannedShard) else shard.index
-        shard.release()
-        names, parts = contents.name_marks(index), contents.columns_and_views(index)
-        for key, digest in contents.pose_digests(index, split).items():
-            if wanted is None or key in wanted:
-                own_parts = distinct_parts.setdefault(frozenset(parts[key]), frozenset(parts[key]))
-                poses[key] = _Pose(digest, names.get(key) if isinstance(key, int) else None, own_parts)
-    return poses
+def _has_lost_poses(remote: Remote, rules: Rules) -> bool:
+    return rules.sync is not None or any(manifest.removed_ids for manifest in remote.manifests.values())
 
 
-def _check_split(
-    split: str, theirs: Mapping[PoseKey, _Pose], ours: Mapping[PoseKey, _Pose], rules: Rules, losses: Losses
-) -> None:
-    # Two folders can give one id to two names, and then those are two poses.
-    missing = [key for key, pose in theirs.items() if key not in ours or pose.name not in (None, ours[key].name)]
+def _renamed(difference: Difference) -> list[Any]:
+    """Two folders can give one id to two names, and then those are two poses."""
+    return [key for key in difference.changed if difference.old[key].name not in (None, difference.new[key].name)]
+
+
+def _check_missing(split: str, difference: Difference, rules: Rules) -> None:
+    missing = [*difference.removed, *_renamed(difference)]
     if missing and not rules.delete_missing:
         raise ConflictError(
             f"{rules.remote} has {len(missing):,} poses in {split} that {rules.folder} lacks: {abbreviate(missing)}. "
-            f"Nothing was changed. To add the folder's poses to those, run `pose-shards pack FOLDER {rules.address}`. "
+            f"Nothing was changed. To add the folder's poses to those, run `pose-shards pack FOLDER {rules.url}`. "
             "To drop them, pass delete_missing=True (--delete-missing)."
         )
-    gone = set(missing)
-    changed = [key for key, pose in theirs.items() if key not in gone and pose.digest != ours[key].digest]
-    held = rules.once_held([theirs[key].digest for key in changed])
-    never_held = [key for key, was_held in zip(changed, held, strict=True) if not was_held]
-    if never_held and not rules.replace:
+
+
+def _check_changed(split: str, difference: Difference, theirs: Sequence[Shard], rules: Rules) -> None:
+    _refuse_reused_ids(_renamed(difference), rules)
+    changed = difference.changed
+    unseen: set[contents.PoseKey] = set()
+    for shard in theirs if changed else ():
+        if not rules.has_seen(shard):
+            unseen |= contents.poses_in(shard.index).keys()
+    edited = [key for key in changed if key in unseen]
+    if edited:
         raise ConflictError(
-            f"{rules.remote} has pose {abbreviate(never_held)} in {split} with other content, which {rules.folder} "
-            "never held. Nothing was changed. To replace those poses with the folder's, pass replace=True (--replace). "
-            f"If they are other poses, `pose-shards pack FOLDER {rules.address} --renumber` gives yours free ids."
-        )
-    losses.ids[split] = [key for key in missing if isinstance(key, int) and key not in ours]
-    dropped = {key: theirs[key].parts - ours[key].parts for key in changed}
-    dropped = {key: parts for key, parts in dropped.items() if parts}
-    if dropped:
-        losses.notes.append(
-            f"Publishing drops {abbreviate(sorted(frozenset().union(*dropped.values())), 20)} from "
-            f"{counted(len(dropped), 'pose')} in {split} of {rules.remote}, since {rules.folder} lacks them."
+            f"{rules.remote} has pose {abbreviate(edited)} in {split} with other content, which {rules.folder} "
+            "has not seen. Nothing was changed. To replace those poses with the folder's, pass replace=True "
+            f"(--replace). To take that content into the folder, run `pose-shards pack {rules.url} FOLDER --replace`. "
+            f"If they are other poses, `pose-shards pack FOLDER {rules.url} --renumber` gives yours free ids."
         )
 
 
-def without_revived_ids(
-    version: Manifests, remote: Manifests, local: Mapping[str, Sequence[Shard]], rules: Rules, losses: Losses
-) -> dict[str, Manifest]:
-    """A pose that somebody removed from the remote set comes back if the folder has it, which must not go unsaid."""
-    version = dict(version)
-    for split, manifest in version.items():
-        removed = manifest.removed_ids
-        in_use = [pose_id for shard in local[split] for pose_id in _ids_among(shard, removed)]
-        version[split] = replace(manifest, removed_ids=id_ranges.without(removed, in_use))
-        # `removed` also has the ids of a split that this publish drops, and those are other poses.
-        removed_there = remote[split].removed_ids if split in remote else ()
-        revived = [pose_id for pose_id in in_use if id_ranges.overlap(removed_there, pose_id, pose_id)]
-        own = rules.once_held([former_contents.removal_digest(split, pose_id) for pose_id in revived])
-        others = [pose_id for pose_id, is_own in zip(revived, own, strict=True) if not is_own]
-        if others:
-            losses.notes.append(
-                f"Publishing brings back pose {abbreviate(others)} in {split}, which was removed from {rules.remote}. "
-                f"If that is to stay, remove it from {rules.folder} too, and publish with --delete-missing."
-            )
-    return version
-
-
-def _ids_among(shard: Shard, ranges: id_ranges.Ranges) -> list[int]:
-    if not shard.pose_range or not id_ranges.overlap(ranges, *shard.pose_range):
-        return []
-    return [pose_id for pose_id in shard.index.pose_ids.tolist() if id_ranges.overlap(ranges, pose_id, pose_id)]
-
-
-def with_remote_settings(local: Manifests, remote: Manifests, rules: Rules, losses: Losses) -> dict[str, Manifest]:
-    """The folder's manifests, with the settings that only the remote set has."""
-    version = dict(local)
-    for split, theirs in remote.items():
-        removed = id_ranges.union(theirs.removed_ids, id_ranges.of_ids(losses.ids.get(split, ())))
-        if split not in version:
-            version["train"] = replace(
-                version["train"], removed_ids=id_ranges.union(version["train"].removed_ids, removed)
-            )
-            if theirs.metadata is not None:
-                losses.notes.append(f"Publishing drops the split {split} of {rules.remote} with its metadata.")
+def _check_added(split: str, difference: Difference, remote: Remote, rules: Rules) -> None:
+    retired = id_ranges.union(*(manifest.removed_ids for manifest in remote.manifests.values()))
+    removed_here = remote.manifests.get(split, Manifest()).removed_ids
+    # With no record of a sync, any id that the remote set has retired may have been lost since the folder saw it.
+    lost = rules.sync.ids.get(split, ()) if rules.sync else removed_here
+    returning, reused = [], []
+    for key in difference.added:
+        if not isinstance(key, int):
             continue
-        ours = version[split]
+        content = difference.new[key]
+        name = content.name and content.name[1]
+        records = remote.removals.of_pose(key, name)
+        is_known_under_id = any((record.pose_id, record.name) == (key, name) for record in records)
+        unseen_removals = [record for record in records if record not in rules.own_removals]
+        if name is not None and id_ranges.contains(retired, key) and not is_known_under_id:
+            is_ours = rules.sync is not None and id_ranges.contains(lost, key)
+            if is_ours:
+                returning.append(key)
+            else:
+                reused.append(key)
+        elif id_ranges.contains(lost, key) or any(_is_same(content, record) for record in unseen_removals):
+            returning.append(key)
+    if returning:
+        raise ConflictError(
+            f"Pose {abbreviate(returning)} in {split} was removed from {rules.remote}, and {rules.folder} still has "
+            "it. Nothing was changed. Remove it from the folder too, or bring it back with replace=True (--replace)."
+        )
+    _refuse_reused_ids(reused, rules)
+
+
+def _is_same(content: PoseContent, record: Removal) -> bool:
+    common = [(column, digest) for column, digest in record.columns if column in content.columns]
+    return bool(common) and all(content.columns[column] == digest for column, digest in common)
+
+
+def _refuse_reused_ids(ids: Sequence[int], rules: Rules) -> None:
+    if ids:
+        raise ConflictError(
+            f"In {rules.remote}, the id {abbreviate(ids)} has meant another pose than it does in {rules.folder}. "
+            f"Nothing was changed. `pose-shards pack FOLDER {rules.url}` adds named poses under free ids. To give "
+            "the ids a new meaning, pass replace=True (--replace)."
+        )
+
+
+def settings_of(version: Manifests) -> dict[str, Any]:
+    """Return each setting that is set, by a key that names it in messages."""
+    values = {f"{key} in {split}": getattr(manifest, key) for split, manifest in version.items() for key in SETTINGS}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _chosen(key: str, ours: Any, theirs: Any, rules: Rules) -> Any:
+    if rules.replace and ours is not None:
+        return ours
+    try:
+        return merging.three_way(ours, theirs, rules.base_of(key, theirs))
+    except ValueError:
+        raise ConflictError(
+            f"{rules.remote} has other {key}, which {rules.folder} has not seen. Nothing was changed. To replace it "
+            "with the folder's, pass replace=True (--replace)."
+        ) from None
+
+
+def with_remote_settings(local: Manifests, remote: Manifests, rules: Rules) -> dict[str, Manifest]:
+    """Return the folder's manifests, with the settings that were made or changed on the remote set."""
+    version = dict(local)
+    for split in local.keys() & remote.keys():
+        ours, theirs = local[split], remote[split]
+        is_same_geometry = Geometry.from_dict(ours.geometry or {}) == Geometry.from_dict(theirs.geometry or {})
+        their_geometry = ours.geometry if is_same_geometry else theirs.geometry
         version[split] = replace(
             ours,
-            geometry=_setting(split, "geometry", ours.geometry, theirs.geometry, rules, losses),
-            metadata=_setting(split, "metadata", ours.metadata, theirs.metadata, rules, losses),
+            geometry=_chosen(f"geometry in {split}", ours.geometry, their_geometry, rules),
+            metadata=_chosen(f"metadata in {split}", ours.metadata, theirs.metadata, rules),
             pose_prefix=theirs.pose_prefix if ours.pose_prefix is None else ours.pose_prefix,
-            removed_ids=id_ranges.union(ours.removed_ids, removed),
+            unrecorded_removals=id_ranges.union(ours.unrecorded_removals, theirs.unrecorded_removals),
             unknown=theirs.unknown | ours.unknown,
         )
     root = version["train"]
-    if root.geometry and local["train"].geometry is None:
+    if root.geometry and root.geometry != local["train"].geometry:
         columns = {name: name for manifest in version.values() for name in manifest.schema}
         geometry, gone = roles.in_columns(root.geometry, columns)
         if gone:
             version["train"] = replace(root, geometry=geometry)
-            losses.notes.append(f"The geometry of {rules.remote} no longer names {abbreviate(gone, 20)}.")
     return version
 
 
-def _setting(split: str, key: str, ours: Any, theirs: Any, rules: Rules, losses: Losses) -> Any:
-    if ours is None or theirs is None:
-        return theirs if ours is None else ours
-    if ours == theirs or (key == "geometry" and Geometry.from_dict(ours) == Geometry.from_dict(theirs)):
-        return ours
-    if rules.once_held([former_contents.setting_digest(split, key, theirs)])[0]:
-        return ours
-    if not rules.replace:
-        raise ConflictError(
-            f"{rules.remote} has other {key} in {split}, which {rules.folder} never had. Nothing was changed. "
-            "`pose-shards info --json` shows both. To replace it with the folder's, pass replace=True (--replace)."
-        )
-    losses.notes.append(f"Publishing replaces the {key} of {rules.remote} with that of {rules.folder}.")
-    return ours
+def documents_to_send(ours: Contribution, theirs: Contribution, rules: Rules) -> Contribution:
+    """Return the part of the folder's card, licence and sheet that it has changed since both sides last agreed."""
+    their_values = theirs.values()
+    chosen = {}
+    for key, value in ours.values().items():
+        if key in ours.metadata:
+            continue  # The caller has given it.
+        other = their_values.get(key)
+        if isinstance(value, list) and isinstance(other, list):
+            if digest_of(value) != rules.base_of(key, other):
+                chosen[key] = document.merged_list(key, other, value)
+            continue
+        try:
+            if _chosen(key, value, other, rules) == value:
+                chosen[key] = value
+        except ConflictError:
+            if key in LICENCE_KEYS:
+                raise
+            logger.info("%s keeps its own %s, which differs from that of %s.", rules.remote, key, rules.folder)
+    return ours.with_values(chosen, frozenset(rules.sync.paragraphs if rules.sync else ()))

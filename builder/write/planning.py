@@ -1,26 +1,187 @@
-"""From a version of a set and a request to the work that is needed, and from finished work to the next version.
+"""What a transaction was asked to do, the jobs that follow from it, and the version that finished jobs make.
 
 Nothing here writes. So the same request can be planned again when another writer has changed the set.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from ..format import id_ranges
+from ..errors import ConflictError, UsageError
+from ..format import id_ranges, layouts, takes
 from ..format.manifest import Manifest
+from ..format.removals import Removal
 from ..format.versions import Manifests
+from ..shards.indexed_shard import IndexedShard
 from ..shards.shard import Shard
-from . import pose_ids
-from .jobs import Job, Mode
+from ..shards.snapshot import Snapshot
+from . import pose_files, pose_ids
+from .card.documents import Contribution
+from .jobs import Job, JobKey, Mode
 from .poses import Pose, stored_poses
-from .request import Amendment, Deletion, Put, Request, ShardPoses, after_deletions
 from .settings import Settings
 from .staging import Staged
-from .targets.target import Head
+from .targets.target import Change
 
 
-def jobs_of(
-    head: Head, split: str, request: Request, puts: Sequence[Put], settings: Settings | None, mode: Mode
+class Deletion(NamedTuple):
+    split: str
+    ids: frozenset[int] | None  # None stands for every pose.
+    columns: frozenset[str]  # With none, the poses go whole.
+
+
+class Put(NamedTuple):
+    split: str
+    pose: Pose
+    number: int  # It counts the poses of the transaction, so that the caller can tell which ones were refused.
+    earlier_deletions: int  # Those that were asked for after it also apply to this pose.
+
+
+class Batch(NamedTuple):
+    """Poses of one shard, which are made only in the worker that needs them."""
+
+    split: str
+    shard: str
+    poses: Iterable[Pose]
+    earlier_deletions: int
+
+
+class Amendment(NamedTuple):
+    """A change to one split's settings. It gets the version that is being committed, so it undoes nobody's work."""
+
+    split: str
+    apply: Callable[[Manifests], Manifest]
+
+
+class Replacement(NamedTuple):
+    """A whole version that takes the place of the head."""
+
+    change: Change
+    jobs: Sequence[Job] = ()  # Each writes a shard that replaces the entry of its name in `change`.
+    removals: Sequence[Removal] = ()
+    local_shards: Sequence[IndexedShard] = ()  # The table can be made from these without a download.
+
+
+class Request:
+    """The work of one commit that is not done yet."""
+
+    def __init__(self, replacement: Callable[[Snapshot], Replacement] | None = None) -> None:
+        self.replacement = replacement
+        self.is_indivisible = False
+        self.batches: list[Batch] = []
+        self.deletions: list[Deletion] = []
+        self._puts: dict[int, Put] = {}
+
+    @property
+    def puts(self) -> Collection[Put]:
+        return self._puts.values()
+
+    @property
+    def is_atomic(self) -> bool:
+        """Half a removal could not be run again, and half a replacement would be no version at all."""
+        return bool(self.deletions or self.replacement or self.is_indivisible)
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._puts or self.batches or self.is_atomic)
+
+    @property
+    def gaining_splits(self) -> list[str]:
+        return list(dict.fromkeys([*(put.split for put in self.puts), *(batch.split for batch in self.batches)]))
+
+    @property
+    def splits(self) -> list[str]:
+        return list(dict.fromkeys([*self.gaining_splits, *(deletion.split for deletion in self.deletions)]))
+
+    def later_deletions(self, item: Put | Batch) -> list[Deletion]:
+        return [deletion for deletion in self.deletions[item.earlier_deletions :] if deletion.split == item.split]
+
+    def add_puts(self, puts: Iterable[Put]) -> None:
+        self._puts |= {put.number: put for put in puts}
+
+    def add_batch(self, batch: Batch) -> None:
+        self.batches.append(batch)
+
+    def add_deletion(self, deletion: Deletion) -> None:
+        self.deletions.append(deletion)
+
+    def unbatch(self, numbers: Iterator[int]) -> None:
+        """Make the poses of all batches here, for a caller who has to look at each."""
+        for batch in self.batches:
+            self.add_puts(Put(batch.split, pose, next(numbers), batch.earlier_deletions) for pose in batch.poses)
+        self.batches = []
+
+    def finish(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._puts.pop(number, None)
+
+    def finish_batches(self, key: JobKey) -> None:
+        self.batches = [batch for batch in self.batches if (batch.split, batch.shard) != key]
+
+    def finish_all(self) -> None:
+        self.replacement, self.batches, self.deletions, self._puts = None, [], [], {}
+        self.is_indivisible = False
+
+
+PutsById = Mapping[int, Put]
+StagedJobs = Sequence[tuple[Job, Staged]]
+
+
+class Plan(NamedTuple):
+    jobs: Sequence[Job]
+    puts: Mapping[JobKey, PutsById]  # What the caller put into each shard, by the id that it got.
+
+    @property
+    def keys(self) -> set[JobKey]:
+        return {job.key for job in self.jobs}
+
+    def puts_of(self, job: Job) -> PutsById:
+        return self.puts.get(job.key, {})
+
+
+def after_deletions(pose: Pose, deletions: Sequence[Deletion]) -> Pose | None:
+    for deletion in deletions:
+        if deletion.ids is None or pose.id in deletion.ids:
+            if not deletion.columns:
+                return None
+            pose = pose_files.without(pose, deletion.columns)
+    return pose
+
+
+@dataclass(frozen=True)
+class ShardPoses:
+    """The poses that go to one shard, from several sources, each with the deletions that came after it."""
+
+    sources: list[tuple[Iterable[Pose], Sequence[Deletion]]] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[Pose]:
+        for poses, deletions in self.sources:
+            for pose in poses:
+                remaining = after_deletions(pose, deletions)
+                if remaining is not None:
+                    yield remaining
+
+
+def plan(
+    head: Snapshot, request: Request, with_ids: Mapping[int, Pose], settings: Mapping[str, Settings], mode: Mode
+) -> Plan:
+    """`with_ids` has the pose of each put with the id that it gets, by the put's number."""
+    jobs = []
+    by_shard: dict[JobKey, dict[int, Put]] = {}
+    for split in request.splits:
+        numbered = []
+        for put in request.puts:
+            if put.split == split:
+                pose = with_ids[put.number]
+                numbered.append(put._replace(pose=pose))
+                by_shard.setdefault((split, settings[split].shard_of(pose.id)), {})[pose.id] = put
+        jobs += _jobs_of(head, split, request, numbered, settings.get(split), mode)
+    return Plan(jobs, by_shard)
+
+
+def _jobs_of(
+    head: Snapshot, split: str, request: Request, puts: Sequence[Put], settings: Settings | None, mode: Mode
 ) -> list[Job]:
     """A job for each shard of a split that the request touches. `puts` are those of the split, with their ids."""
     poses = _poses_by_shard(split, request, puts, settings) if settings else {}
@@ -29,8 +190,15 @@ def jobs_of(
     deleted = {name: _deleted_in(shard, deletions) for name, shard in shards.items()} if deletions else {}
     layout = settings.layout if settings else head.manifest(split).layout or "tree"
     names = sorted({*poses, *(name for name in deleted if deleted[name])})
+    frames: dict[str, dict[int, int]] = {name: {} for name in names}
+    for pose in (put.pose for put in puts if settings and put.pose.frames):
+        assert settings is not None
+        frames.get(settings.shard_of(pose.id), {})[pose.id] = pose.frames
     return [
-        Job(split, name, shards.get(name), layout, mode, poses.get(name, ()), deleted.get(name, {})) for name in names
+        Job(
+            split, name, shards.get(name), layout, mode, poses.get(name, ()), deleted.get(name, {}), frames=frames[name]
+        )
+        for name in names
     ]
 
 
@@ -76,7 +244,7 @@ def _affected(shard: Shard, deletion: Deletion) -> list[int]:
 
 
 def next_version(
-    head: Head, shards: Sequence[tuple[Job, Staged]], settings: Mapping[str, Settings], prefix: str | None
+    head: Snapshot, shards: Sequence[tuple[Job, Staged]], settings: Mapping[str, Settings], prefix: str | None
 ) -> dict[str, Manifest]:
     """The head with these shards in the place of their bases. `settings` are those of the splits that get poses."""
     version = {"train": head.root, **head.manifests}
@@ -100,7 +268,7 @@ def _with_shards(manifest: Manifest, shards: Sequence[tuple[Job, Staged]]) -> Ma
     manifest = manifest.with_shards(staged.entry for _, staged in shards if staged.entry)
     if emptied:
         manifest = manifest.only(entry for entry in manifest.shards if entry.name not in emptied)
-    removed = id_ranges.union(manifest.removed_ids, id_ranges.of_ids(n for job, _ in shards for n in job.removed_ids))
+    removed = id_ranges.union(manifest.removed_ids, *(job.removed_runs for job, _ in shards))
     return replace(manifest, removed_ids=id_ranges.without(removed, (n for _, staged in shards for n in staged.ids)))
 
 
@@ -111,3 +279,53 @@ def amended(version: Manifests, amendments: Iterable[Amendment]) -> dict[str, Ma
         if amendment.split in version:
             version[amendment.split] = amendment.apply(version)
     return version
+
+
+def kinds_in(version: Manifests) -> list[bool]:
+    """Return for each shard whether it holds takes."""
+    return [entry.frames is not None for manifest in version.values() for entry in manifest.shards]
+
+
+def refuse_mix(are_takes: Iterable[bool], label: str) -> None:
+    if len(set(are_takes)) > 1:
+        raise UsageError(f"{label} would hold both takes and single poses. {takes.KEEP_APART}.")
+
+
+def check_takes(version: Manifests, label: str) -> None:
+    """Refuse a version that mixes takes and single poses, or in which two frames would have one pose id."""
+    refuse_mix(kinds_in(version), label)
+    for manifest in version.values():
+        for one, other in itertools.pairwise(manifest.shards):
+            if one.frames and one.frames["pose_end"] >= (other.pose_start or 0):
+                raise ConflictError(f"In {label}, {one.name} and {other.name} {takes.OVERLAP}.")
+
+
+def replaced(replacement: Replacement, shards: StagedJobs, brought: Contribution) -> Change:
+    """Return the change of a replacement, with the shards that its jobs wrote in the place of their entries."""
+    change = replacement.change
+    version = dict(change.manifests)
+    for split, manifest in change.manifests.items():
+        entries = [staged.entry for job, staged in shards if job.split == split and staged.entry]
+        if entries:
+            version[split] = manifest.with_shards(entries)
+    files = [*change.files, *(file for _, staged in shards for file in staged.files)]
+    return replace(change, manifests=version, files=files, brought=brought | change.brought)
+
+
+def with_former_splits(version: Manifests, head: Snapshot) -> dict[str, Manifest]:
+    """A set remembers the folders of the splits that it has dropped, since tags may still keep files there."""
+    former = {*head.root.former_splits, *head.root.splits} - version.keys()
+    return {**version, "train": replace(version["train"], former_splits=tuple(sorted(former)))}
+
+
+def recovered(job: Job, puts: PutsById, stored: Mapping[int, Pose]) -> list[Put]:
+    """Return the puts of a job again, with the files that its tar holds."""
+    result = []
+    for pose_id, put in puts.items():
+        if pose_id not in stored:
+            continue
+        pose = stored[pose_id]
+        if job.mode == "update":  # The other columns may have been changed by the writer who came first.
+            pose = pose_files.as_update(pose, set(map(layouts.column_of, put.pose.names)))
+        result.append(put._replace(pose=pose._replace(id=put.pose.id, name=put.pose.name)))
+    return result

@@ -1,13 +1,24 @@
 """A pose with other files: its name added, columns taken out, or single files replaced."""
 
+import os
 import posixpath
 import re
 from collections.abc import Collection
+from typing import Any
 
+from .. import limits
+from ..codecs import npy
+from ..codecs.encoders import is_whole
+from ..codecs.registry import codec_for
 from ..errors import NamingError, UsageError, abbreviate
-from ..format import layouts, matching
+from ..format import layouts, matching, takes
 from ..format.layouts import Place
+from ..format.takes import Segment
+from ..storage.local import read_file
 from .poses import NAME, Content, FileOf, ListedFiles, Pose, StoredFiles
+
+TAKE = Place(takes.COLUMN, None, "json")
+_SHARED_TAKE = f".shared.{takes.FILE}"
 
 
 def _files_of(pose: Pose) -> dict[Place, tuple[str, Content]]:
@@ -50,6 +61,27 @@ def without(pose: Pose, columns: Collection[str]) -> Pose:
     return pose if len(kept) == len(files) else _with_files(pose, kept)
 
 
+def as_update(stored: Pose, columns: Collection[str]) -> Pose:
+    """Return these columns of a stored pose with the names of the tree layout, as `updated` takes them."""
+    files = {
+        layouts.tree_name(place): content
+        for place, (_, content) in _files_of(stored).items()
+        if place.column in columns
+    }
+    return Pose(stored.id, tuple(files), ListedFiles(list(files.values())))
+
+
+def joined(first: Pose, second: Pose) -> Pose:
+    """Return one update with the files of two. Of two files with one name, the second's counts."""
+    files: dict[str, Content] = {
+        name: FileOf(pose.files, number) for pose in (first, second) for number, name in enumerate(pose.names)
+    }
+    earlier, later = _segment_of(first), _segment_of(second)
+    if earlier and later:
+        files[takes.FILE] = later.with_columns([*earlier.per_frame, *later.per_frame]).dumps()
+    return second._replace(names=tuple(files), files=ListedFiles(list(files.values())))
+
+
 def updated(stored: Pose, pose: Pose) -> Pose:
     """A stored pose with the files of `pose`, whose names are those of the tree layout, added or replaced."""
     files, match = _files_of(stored), stored.match
@@ -84,8 +116,53 @@ def updated(stored: Pose, pose: Pose) -> Pose:
                 f"Pose {pose.id} has no view {view}: it has {abbreviate(match.views)}. Rename the file, or to add that "
                 f"view, give its {abbreviate(lacking)} too."
             )
+    if segment := _segment_of(stored):
+        files[TAKE] = takes.FILE, _updated_segment(segment, match.cells, pose, {column for column, _ in new}).dumps()
     return _with_files(stored, {place: file for place, file in files.items() if new.get(place[:2], place) == place})
+
+
+def _segment_of(pose: Pose) -> Segment | None:
+    numbers = [number for number, name in enumerate(pose.names) if name == takes.FILE or name.endswith(_SHARED_TAKE)]
+    return takes.segment_in(pose.files.read(numbers[0])) if numbers else None
+
+
+def _updated_segment(stored: Segment, stored_columns: Collection[str], update: Pose, columns: set[str]) -> Segment:
+    """This runs against the shard that is rewritten, so the columns of another writer's update are not forgotten."""
+    per_frame = {column for column in stored.per_frame if column in stored_columns}
+    own = _segment_of(update)
+    if own is None:
+        return stored.with_columns(per_frame)
+    for column in sorted(columns.intersection(stored_columns)):
+        if (column in per_frame) != (column in own.per_frame):
+            kind = "per_frame" if column in per_frame else "constant"
+            raise UsageError(f"In {stored.take}, {column} is {kind}. Give it as that, or remove the column first.")
+    return stored.with_columns([*per_frame, *columns.intersection(own.per_frame)])
 
 
 def _stem(name: str) -> str:
     return posixpath.splitext(name)[0].partition("/")[2]
+
+
+def encode(name: str, value: Any) -> bytes:
+    """The bytes of a file. Bytes and paths are stored as they are, and other values go through the name's codec."""
+    codec = codec_for(layouts.extension(name))
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        data = bytes(value)
+    elif isinstance(value, os.PathLike) or (isinstance(value, str) and not codec.holds_text):
+        data = read_file(value)
+    else:
+        data = codec.encode(name, value)
+    limits.check_member(name, len(data))
+    return data
+
+
+def label_file(label: Any) -> tuple[str, bytes]:
+    if is_whole(label):
+        return "label.cls", encode("label.cls", label)
+    refusal = UsageError(f"A label is an integer or an array of numbers, and this is {label!r}.")
+    if isinstance(label, (bool, bytes, os.PathLike)):
+        raise refusal
+    data = encode("label.npy", label)
+    if npy.header(data).dtype.kind not in "biuf":
+        raise refusal
+    return "label.npy", data

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from ..errors import UsageError
-from ..format import layouts
+from ..format import layouts, takes
 from ..format.layouts import Match, Place
 from ..read import fetching
-from ..read.rows.locations import Fetch
+from ..read.rows.columns import Fetch
 from ..shards import contents, indexing
 from ..shards.shard import Shard
 from ..storage.local import read_file
@@ -34,6 +34,12 @@ class Pose(NamedTuple):
     @property
     def match(self) -> Match:
         return layouts.match_placed(self.names, self.places) if self.places else layouts.match_pose(self.names)
+
+    @property
+    def frames(self) -> int:
+        """The length of a segment, and 0 for any other pose."""
+        frames = len(takes.span_in(self.name)) if self.name else 0
+        return frames if frames and any(name.endswith(takes.FILE) for name in self.names) else 0
 
     @classmethod
     def of_files(cls, pose_id: int, files: Mapping[Place, tuple[str, Content]], name: str | None = None) -> "Pose":
@@ -106,6 +112,17 @@ def stored_poses(shard: Shard, ids: Iterable[int] | None = None) -> dict[int, Po
     return poses
 
 
+@dataclass(frozen=True)
+class StoredPoses:
+    """The poses of a shard with their names. They are read in the worker that copies them."""
+
+    shard: Shard
+
+    def __iter__(self) -> Iterator[Pose]:
+        names = stored_names(self.shard)
+        return (pose._replace(name=names.get(pose.id)) for pose in stored_poses(self.shard).values())
+
+
 def _places_in_file_order(match: Match) -> tuple[Place, ...]:
     numbers = match.places()
     return tuple(sorted(numbers, key=numbers.__getitem__))
@@ -140,7 +157,7 @@ def _fetched_ahead(poses: Iterable[Any]) -> Iterator[Pose]:
         yield pose._replace(files=pose.files._replace(fetch=fetch))
 
 
-def file_mark(files: Files, number: int) -> contents.FileMark:
+def file_checksum(files: Files, number: int) -> contents.FileChecksum:
     """The size and the checksum of a file. Those of a stored file come from its index, without its tar."""
     if isinstance(files, StoredFiles):
         shard, member = files.member(number)
@@ -149,10 +166,10 @@ def file_mark(files: Files, number: int) -> contents.FileMark:
     if isinstance(files, ListedFiles):
         content = files.contents[number]
         if isinstance(content, FileOf):
-            return file_mark(content.files, content.number)
-    return contents.mark_of(files.read(number))
+            return file_checksum(content.files, content.number)
+    return contents.checksum_of(files.read(number))
 
 
-def content_of(pose: Pose) -> frozenset[tuple[Place, contents.FileMark]]:
+def content_of(pose: Pose) -> frozenset[tuple[Place, contents.FileChecksum]]:
     """Equal for poses with the same files."""
-    return frozenset((place, file_mark(pose.files, number)) for place, number in pose.match.places().items())
+    return frozenset((place, file_checksum(pose.files, number)) for place, number in pose.match.places().items())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..errors import ConflictError, UsageError, abbreviate, at_least, one_of
 from ..format.layouts import LAYOUTS
 from ..format.manifest import Entry, Manifest, folder_of
-from .targets.target import Head
+from ..shards.snapshot import Snapshot
 
 DEFAULT_POSES_PER_SHARD = 500
 
@@ -41,7 +41,7 @@ def is_split_name(name: str) -> bool:
 
 
 def settings_of(
-    head: Head, split: str, layout: str | None, poses_per_shard: int | None, like: Manifest | None = None
+    head: Snapshot, split: str, layout: str | None, poses_per_shard: int | None, like: Manifest | None = None
 ) -> Settings:
     """The root split, and then the set that the poses come from, `like`, stand in for what is not asked for."""
     stored, root, like = head.manifest(split), head.root, like or Manifest()

@@ -9,22 +9,24 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from ..codecs import images
 from ..errors import NamingError
 from ..format import layouts, tar
 from ..format.grouping import Group, Grouping
 from ..format.manifest import Entry, folder_of
+from ..format.removals import Removal
 from ..format.versions import ListedFile
-from ..shards import indexing
+from ..shards import contents, indexing
 from ..shards.indexed_shard import IndexedShard
 from ..shards.indexing import Listing
 from ..storage import local
-from ..storage.local_store import LocalStore
 from ..storage.source import Source
-from . import pose_files, sheets
+from ..storage.store import LocalStore, NewFile
+from . import photos, pose_files, removed_poses
+from .card import sheets
 from .jobs import Job
-from .poses import NAME, Pose, prefetched, stored_poses
-from .targets.target import NewFile, Uploader
+from .photos import PhotoRules
+from .poses import NAME, Pose, StoredFiles, prefetched, stored_poses
+from .targets.target import Uploader
 
 _BLOCK_BYTES = 1 << 20
 _PADDING = bytes(tar.BLOCK)
@@ -42,7 +44,7 @@ class Staged:
     table_rows: bytes | None = None
     sheet: bytes | None = None
     unreadable: list[str] = field(default_factory=list)
-    rotated: list[str] = field(default_factory=list)
+    removals: list[Removal] = field(default_factory=list)  # The records of the poses that the job removed.
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Stager:
     upload: Uploader | None  # None if the caller uploads the files itself.
     makes_table: bool
     sheet_from: str | None  # The path of the shard to draw a contact sheet from.
+    photo_rules: PhotoRules
 
     def __call__(self, job: Job) -> Staged:
         if self.folder is not None:
@@ -62,9 +65,9 @@ class Stager:
             return self._stage(job, folder)
 
     def _stage(self, job: Job, folder: str) -> Staged:
-        content = _ShardContent(job)
+        content = _ShardContent(job, self.photo_rules)
         if not content.poses:
-            return Staged(None)
+            return Staged(None, removals=content.removals())
         path = os.path.join(folder, f"{uuid.uuid4().hex}.tar")  # A task that a cluster runs twice must not meet itself.
         try:
             with local.writing(folder):
@@ -84,19 +87,20 @@ class Stager:
         store, name = LocalStore(os.path.dirname(path)), os.path.basename(path)
         rows = sheet = None
         if self.makes_table:
-            from . import table_rows  # pyarrow takes long to import.
+            from . import table_upkeep  # pyarrow takes long to import.
 
             shard = IndexedShard(store, "", replace(entry, stored_at=name)).with_index(index)
-            rows = table_rows.serialized_rows_of(shard)
+            rows = table_upkeep.serialized_rows_of(shard)
         if job.path == self.sheet_from:
             sheet = sheets.draw(Source(store, name), "train")
         entry = replace(entry, stored_at=self.tar_location(entry))
         folder = folder_of(job.split)
+        mends = bool(job.comparison and job.comparison.has_damage)
         files = (
-            NewFile(ListedFile(folder, entry.index_name, entry.index_sha256, None), len(index), index),
-            NewFile(ListedFile(folder, entry.path, sha256, size), size, path),
+            NewFile(ListedFile(folder, entry.index_name, entry.index_sha256, None), len(index), index, mends=mends),
+            NewFile(ListedFile(folder, entry.path, sha256, size), size, path, mends=mends),
         )
-        return Staged(entry, files, index, list(content.given), rows, sheet, indexed.unreadable, content.rotated)
+        return Staged(entry, files, index, list(content.given), rows, sheet, indexed.unreadable, content.removals())
 
 
 def uploaded(staged: Staged, upload: Uploader) -> Staged:
@@ -111,8 +115,9 @@ def uploaded(staged: Staged, upload: Uploader) -> Staged:
 class _ShardContent:
     """The poses of a shard after a job, and the members that they make."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, photo_rules: PhotoRules) -> None:
         self._job = job
+        self._photo_rules = photo_rules
         self._stored = stored_poses(job.base) if job.base else {}
         for pose_id in job.removed_ids:
             del self._stored[pose_id]
@@ -125,16 +130,33 @@ class _ShardContent:
         self.poses = self._stored | self.given
         self._unnamed = set(job.base.index.unnamed) if job.base else set()
         self.grouping = Grouping(False)
-        self.rotated: list[str] = []  # The first new photo that has an EXIF orientation.
+
+    def removals(self) -> list[Removal]:
+        job = self._job
+        if job.base is None or not job.removed_ids:
+            return []
+        stored = contents.poses_in(job.base.index)
+        return [
+            removed_poses.record_of(pose_id, stored[pose_id])
+            for pose_id in job.removed_ids
+            if pose_id not in self.given
+        ]
 
     def members(self, listing: Listing) -> Iterator[_Member]:
         """The caller adds each member to `listing` before it takes the next."""
         job = self._job
         for pose in prefetched(self.poses[pose_id] for pose_id in sorted(self.poses)):
-            is_new = pose.id not in self._stored
+            is_given = pose.id in self.given
+            # Files that come from a set, or that join a stored pose, had their orientation settled there.
+            has_labels = (
+                is_given
+                and not isinstance(pose.files, StoredFiles)
+                and job.mode != "update"
+                and photos.has_labels(pose)
+            )
             for name, data, extension in self._members_of(self._as_stored(pose), len(listing.names)):
-                if is_new and not self.rotated and extension in images.FORMATS and images.is_rotated(data):
-                    self.rotated.append(name)
+                if is_given:
+                    self._photo_rules.check(name, data, extension, has_labels)
                 yield name, data, extension
         if job.base:
             for stray in indexing.strays_of(job.base.index):

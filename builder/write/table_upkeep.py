@@ -1,24 +1,32 @@
 """Keeping the table current: which parts a change leaves alone, and which it writes."""
 
+import functools
 import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from ..errors import DamagedError, MissingError
+from ..codecs.fields import pick
+from ..codecs.registry import codec_for
+from ..errors import DamagedError, DecodeError, LimitError, MissingError
 from ..format.manifest import CoveredShard, Entry, Manifest, TablePart, folder_of
 from ..format.versions import ListedFile, Manifests
+from ..read import fetching
+from ..shards.frame_shard import as_read
 from ..shards.indexed_shard import IndexedShard
-from ..shards.table import parts
+from ..shards.shard import Shard
+from ..shards.snapshot import Snapshot
+from ..shards.table import fields, parts, values
 from ..shards.table.parts import PartReader, ShardRows
 from ..storage import local
-from ..storage.store import Store
+from ..storage.store import NewFile, Store
 from ..storage.workers import Runner
-from . import table_rows
-from .targets.target import Head, NewFile, Uploader
+from .targets.target import Uploader
 
 # A query costs three requests for each part, and a change to one shard rewrites that shard's part.
 MOST_SHARDS = 128
@@ -28,7 +36,7 @@ _MOST_IN_MEMORY = 128 << 20
 
 
 class WaitingRows:
-    """The rows of shards that have not landed yet. Past a limit, they wait on the disk."""
+    """The rows of shards that are not committed yet. Past a limit, they wait on the disk."""
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115
@@ -42,8 +50,13 @@ class WaitingRows:
 
     def add_from_tars(self, shards: Sequence[IndexedShard], runner: Runner) -> None:
         lacking = [shard for shard in shards if CoveredShard.of(shard.entry) not in self._spans]
-        for shard, result in runner.run(table_rows.serialized_rows_of, lacking, "Making the table"):
+        for shard, result in runner.run(serialized_rows_of, lacking, "Making the table"):
             self.add(shard.entry, result())
+
+    def add_uncovered(self, version: Manifests, shards: Sequence[IndexedShard], runner: Runner) -> None:
+        """Add the rows of those `shards` that `version` lists, and that no part of its table has."""
+        wanted = {entry.sha256 for manifest in version.values() for entry in uncovered(manifest)}
+        self.add_from_tars([shard for shard in shards if shard.sha256 in wanted], runner)
 
     def size(self, entry: Entry) -> int:
         return self._spans.get(CoveredShard.of(entry), (0, 0))[1]
@@ -53,11 +66,11 @@ class WaitingRows:
             return None
         start, size = self._spans[CoveredShard.of(entry)]
         self._file.seek(start)
-        return table_rows.deserialized(self._file.read(size))
+        return deserialized(self._file.read(size))
 
 
 def with_tables(
-    version: Manifests, head: Head, waiting: WaitingRows, upload: Uploader
+    version: Manifests, head: Snapshot, waiting: WaitingRows, upload: Uploader
 ) -> tuple[dict[str, Manifest], list[NewFile]]:
     """`version` with a current table in each split, and the new parts. It starts from the tables that it lists."""
     version = dict(version)
@@ -94,7 +107,7 @@ def _updated_table(
 
     def from_tar(entry: Entry) -> ShardRows:
         rows = waiting.get(entry)
-        return ShardRows(entry, table_rows.rows_of(IndexedShard(store, folder, entry)) if rows is None else rows)
+        return ShardRows(entry, rows_of(IndexedShard(store, folder, entry)) if rows is None else rows)
 
     def from_part(part: TablePart) -> list[ShardRows]:
         ranges = {shard: rows for shard, rows in parts.row_ranges(part).items() if shard in entries}
@@ -163,3 +176,87 @@ def _groups(shards: Iterator[ShardRows], manifest: Manifest) -> Iterator[list[Sh
         group.append(shard)
         size += shard.rows.nbytes
     yield group
+
+
+def rows_of(shard: Shard) -> pa.Table:
+    shard = as_read(shard)
+    columns = [(pa.field(name, column.type), column) for name, column in _row_columns(shard).items()]
+    if fields.NAME not in shard.schema:
+        columns.append((pa.field(fields.NAME, pa.string()), pa.nulls(shard.count(False), pa.string())))
+    for name, found in _small_values(shard).items():
+        column = values.to_column(name, found)
+        if column:
+            columns.append(column)
+    columns.sort(key=lambda column: _position(column[0].name))
+    return pa.Table.from_arrays([array for _, array in columns], schema=pa.schema(field for field, _ in columns))
+
+
+def _position(name: str) -> int:
+    first = ("key", "pose_id", "view", fields.NAME, "shard")
+    return first.index(name) if name in first else len(first)
+
+
+def _row_columns(shard: Shard) -> dict[str, pa.Array]:
+    index = shard.index
+    views = [index.views[view] for view in index.view_of]
+    columns = {"shard": pa.repeat(shard.name, len(views))}
+    if index.flat:
+        return columns | {"key": pa.array(views, pa.string())}
+    keys = [f"pose_{pose:06d}/{view}" for pose, view in zip(index.pose_of, views, strict=True)]
+    return columns | {
+        "key": pa.array(keys, pa.string()),
+        "pose_id": pa.array(np.asarray(index.pose_of)),
+        "view": pa.array(views, pa.string()),
+    }
+
+
+def _small_values(shard: Shard) -> dict[str, list[Any]]:
+    """For each field whose values are all small, its value in each row."""
+    index = shard.index
+    paths = fields.candidates(shard.schema)
+    members = {column: index.column(column).tolist() for column in paths}
+    column_of = {member: column for column in paths for member in members[column] if member >= 0}
+    by_member: dict[str, dict[str, dict[int, Any]]] = {column: {path: {} for path in paths[column]} for column in paths}
+    for member, fetch in fetching.members(shard, sorted(column_of)):
+        by_path = by_member[column_of[member]]
+        if not by_path:
+            continue
+        try:
+            _decode_into(by_path, member, fetch(shard, member), index.extensions[index.extension_of[member]])
+        except (DecodeError, LimitError):
+            by_path.clear()  # A query reads this column from the tar, and meets the fault there.
+    return {
+        fields.field_name(column, path): [found.get(member) for member in members[column]]
+        for column, by_path in by_member.items()
+        for path, found in by_path.items()
+    }
+
+
+def _decode_into(by_path: dict[str, dict[int, Any]], member: int, data: bytes, extension: str) -> None:
+    """Note a member's value at each path, and give up a path whose value is too large or cannot be decoded."""
+    codec = codec_for(extension)
+    value_at = codec.opener(data) if codec.opener else functools.partial(pick, codec.decode(data))
+    for path in list(by_path):
+        try:
+            value = value_at(path) if path else codec.decode(data)
+            fits = values.is_small(value)
+        except (DecodeError, LimitError, RecursionError):
+            fits = False
+        if fits:
+            by_path[path][member] = value
+        else:
+            del by_path[path]
+
+
+def serialized_rows_of(shard: Shard) -> bytes:
+    """For the way from a worker to the process that writes the parts."""
+    rows = rows_of(shard)
+    shard.release()
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows)
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def deserialized(data: bytes) -> pa.Table:
+    return pa.ipc.open_stream(data).read_all()

@@ -5,8 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ..storage.progress import progress_bar
-from ..storage.workers import Runner
+from ..storage.workers import Runner, progress_bar
 from . import staging
 from .jobs import Job
 from .staging import Staged, Stager

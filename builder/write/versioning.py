@@ -1,19 +1,22 @@
 """`tag`, `tags` and `restore`: naming the versions of a set, and going back to one."""
 
-import contextlib
+import functools
 from dataclasses import replace
 from typing import Any
 
-from ..errors import DamagedError, UsageError, warn
+from ..errors import UsageError, logger
 from ..format import id_ranges, versions
 from ..format.manifest import Manifest
-from ..read import fetching
-from ..shards import tags as stored_tags
+from ..shards.snapshot import Snapshot, tags_of
 from ..storage.local import PathLike
 from ..storage.source import locate
-from .card.documents import Contribution
+from . import removed_poses
+from .card import sheets
+from .card.documents import NO_SHEET, SHEET, Contribution
+from .planning import Replacement
 from .targets.destinations import refuse_bare_hub_id, target_at
-from .targets.target import Change, Head
+from .targets.target import Target
+from .transaction import Transaction
 
 
 def tag(
@@ -50,13 +53,15 @@ def tag(
     if not delete:
         versions.check_tag_name(name)
     refuse_bare_hub_id(dest)
-    target = target_at(dest, token, storage_options)
+    target = target_at(dest, {"token": token, "storage_options": storage_options})
     target.existing_head()
-    with target:
+    with target, target.exclusive():
         if delete:
             target.delete_tag(name)
             return None
-        return target.create_tag(name, revision)
+        version = target.version(revision) if revision else target.existing_head()
+        target.create_tag(name, version)
+        return version.revision
 
 
 def tags(
@@ -75,7 +80,7 @@ def tags(
     Raises:
         MissingError: The source does not exist.
     """
-    return stored_tags.tags_of(locate(source, None, token, storage_options))
+    return tags_of(locate(source, None, token, storage_options))
 
 
 def restore(
@@ -87,8 +92,8 @@ def restore(
 ) -> str:
     """Make a set equal to an earlier version, in all its splits, by a new change. No tar is downloaded or rewritten.
 
-    The poses, the geometry and the metadata go back. The tags, and what you wrote in the card, stay. To keep the
-    version that is replaced, tag it first.
+    The poses, the geometry and the metadata go back, and files that were lost or overwritten are mended. The tags,
+    and what you wrote in the card, stay. The replaced version gets a tag `before-restore-...` unless it has one.
 
     Args:
         dest: The set: a local path, hf://datasets/user/repo[@branch] or s3://bucket/prefix.
@@ -100,49 +105,53 @@ def restore(
         The revision that the set has afterwards.
 
     Raises:
-        MissingError: There is no set, or no such revision.
+        MissingError: There is no set or no such revision, or a file of that version has gone. Nothing is changed then.
     """
     refuse_bare_hub_id(dest)
-    target = target_at(dest, token, storage_options)
-    before = target.existing_head()
-    origin = target.version(revision)
-    version = versions.with_tar_locations(origin.manifests, target.restored_location)
-
-    def plan(head: Head) -> Change | None:
-        restored = _with_removed_ids(version, origin, head)
-        return None if restored == head.manifests else Change(restored, f"Restore {revision}", origin=origin)
-
-    with target:
-        target.land(plan)
-        target.tidy(Contribution())
+    change = Transaction(dest, token=token, storage_options=storage_options)
+    before = change.target.existing_head()
+    origin = change.target.version(revision)
+    with change, change.target.exclusive():
+        change.replace_all(functools.partial(_restoration, change.target, origin, f"Restore {revision}"))
+        change.commit()
     if _has_table(before) and not _has_table(origin):
-        warn(f"{revision} had no table, so {target.label} has none now. `pose-shards index --table` makes it again.")
-    return target.revision_of(target.head())
+        logger.warning(
+            "%s had no table, so the set has none now. `pose-shards index --table` makes it again.", revision
+        )
+    return change.head.revision
 
 
-def _has_table(head: Head) -> bool:
-    return any(manifest.table is not None for manifest in head.manifests.values())
+def _has_table(snapshot: Snapshot) -> bool:
+    return any(manifest.table is not None for manifest in snapshot.manifests.values())
 
 
-def _with_removed_ids(version: versions.Manifests, origin: Head, head: Head) -> dict[str, Manifest]:
+def _restoration(target: Target, origin: Snapshot, message: str, head: Snapshot) -> Replacement:
+    # What was removed stays on record, so the head's record takes the place of the origin's.
+    root = replace(origin.root, removals=None)
+    origin = replace(origin, manifests={**origin.manifests, "train": root})
+    change = target.restoration(origin, head)
+    version = _with_retired_ids(change.manifests, origin, head)
+    if versions.revision_of(head.manifests) != versions.revision_of(version):
+        _tag_replaced_version(target, head)
+    brought = Contribution()
+    if sheets.has_our_sheet(head):
+        brought = Contribution(drawn_sheet=origin.store.read(SHEET) if sheets.has_our_sheet(origin) else NO_SHEET)
+    return Replacement(replace(change, manifests=version, message=message, brought=brought))
+
+
+def _with_retired_ids(version: versions.Manifests, origin: Snapshot, head: Snapshot) -> dict[str, Manifest]:
     """The ids that a restore takes away must not be handed out again, since they meant other poses."""
-    restored = dict(version)
+    retired = {}
     for split, manifest in head.manifests.items():
-        going = _ids_in_other_shards(head, origin, split)
-        coming = _ids_in_other_shards(origin, head, split)
-        removed = id_ranges.without(id_ranges.union(manifest.removed_ids, id_ranges.of_ids(going)), coming)
-        home = split if split in restored else "train"
-        restored[home] = replace(restored[home], removed_ids=id_ranges.union(restored[home].removed_ids, removed))
-    return restored
+        staying = {entry.sha256 for entry in origin.manifest(split).shards}
+        going = [shard for shard in head.shards(split).values() if shard.sha256 not in staying]
+        retired[split] = id_ranges.union(manifest.removed_ids, removed_poses.ids_of(going))
+    return removed_poses.with_retired_ids(version, retired, {split: origin.shards(split).values() for split in version})
 
 
-def _ids_in_other_shards(version: Head, other: Head, split: str) -> list[int]:
-    """The ids in those shards of `version` that `other` does not have."""
-    shared = {entry.sha256 for entry in other.manifest(split).shards}
-    shards = [shard for shard in version.shards(split).values() if shard.version not in shared and shard.pose_range]
-    fetching.load_indexes(shards)
-    ids = []
-    for shard in shards:
-        with contextlib.suppress(DamagedError):  # A restore is also a way to repair a set.
-            ids += shard.index.pose_ids.tolist()
-    return ids
+def _tag_replaced_version(target: Target, head: Snapshot) -> None:
+    name = next((name for name, revision in target.tags().items() if revision == head.revision), None)
+    if name is None:
+        name = f"before-restore-{head.revision[:8]}"
+        target.create_tag(name, head, may_be_damaged=True)
+    logger.info("The version that is replaced has the tag %s.", name)

@@ -1,8 +1,12 @@
 """`ShardWriter`: poses straight from a renderer, with no loose files."""
 
 import contextlib
+import functools
 import itertools
+import multiprocessing.util
 import os
+import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -11,17 +15,28 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
-from ..errors import ConflictError, DamagedError, MissingError, NamingError, ShardError, UsageError, warn
-from ..format import layouts
+from ..errors import (
+    ConflictError,
+    DamagedError,
+    MissingError,
+    NamingError,
+    ReplacedError,
+    ShardError,
+    UsageError,
+    logger,
+    warn,
+)
+from ..format import layouts, takes
 from ..geometry.declaration import Geometry, checked
 from ..storage import local
 from ..storage.local import PathLike
-from . import conflicts, declaring, encoding, pose_files
+from . import comparing, edits, merging, photos, pose_files, removed_poses
 from .comparing import Comparer
-from .jobs import Comparison
-from .pack import Layout
+from .jobs import Comparison, Job
+from .options import Layout
+from .photos import Exif
 from .poses import NO_ID, ListedFiles, Pose, checked_id, stored_poses
-from .targets.folder import FolderTarget
+from .take_sources import MOST_SEGMENT_FRAMES, ScannedTake, Take
 from .transaction import Transaction
 
 _NAMED = ""  # Where poses wait that get their ids when they are written.
@@ -61,17 +76,20 @@ class ShardWriter:
     """Adds poses to a set, with the guarantees of `pack`. Use it as a context manager.
 
     Poses wait on disk, not in memory. Full shards are written as they fill, and the rest on `flush` and `close`, also
-    after an exception. A writer belongs to the process that opened it; several processes may each open their own.
+    after an exception. A writer that is never closed commits as its process ends, or else makes that fail.
+    A writer belongs to the process that opened it; several processes may each open their own.
 
     Args:
         dest: A local path, hf://datasets/user/repo[@branch] or s3://bucket/prefix.
         poses_per_shard: By default, what `dest` has, or else 500.
-        layout: By default, what `dest` has, or else "tree".
+        layout: By default, what `dest` has, or else "webdataset" on the Hub and "tree" elsewhere.
         split: The split to write.
-        replace: Replace poses that are there with other content.
+        replace: Replace poses that are there with other content, and bring removed ones back.
+        update: Add or replace single files of poses that are there, such as predictions, and keep the rest.
         metadata: Any JSON value, which `ShardReader.metadata` gives back.
         geometry: It is declared as soon as the written poses have all its fields.
         table: Whether to make the table of small fields. By default, a new remote set gets one.
+        private: As for `pack`, like `allow_gps` and `exif`.
         token: The token for the Hub.
         storage_options: The options of s3fs.
 
@@ -84,6 +102,8 @@ class ShardWriter:
         TransferError: The server refuses the write.
     """
 
+    _open: contextlib.ExitStack | None = None  # It holds the transaction until the writer is closed.
+
     def __init__(
         self,
         dest: PathLike,
@@ -92,34 +112,49 @@ class ShardWriter:
         split: str = "train",
         replace: bool = False,
         *,
+        update: bool = False,
         metadata: Any = None,
         geometry: Geometry | None = None,
         table: bool | None = None,
+        private: bool | None = None,
+        allow_gps: bool = False,
+        exif: Exif = None,
         token: str | bool | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         self._change = change = Transaction(
             dest,
             split,
-            poses_per_shard,
-            layout,
-            replace,
+            exif,
+            poses_per_shard=poses_per_shard,
+            layout=layout,
+            replace=replace,
+            update=update,
+            private=private,
+            allow_gps=allow_gps,
             table=table,
             workers=1,
             progress=False,
             token=token,
             storage_options=storage_options,
         )
-        change.declare(metadata=metadata)
+        if metadata is not None:
+            merging.set_metadata(change, metadata, split)
         self.report = change.report
         self._target = change.target
         self._geometry = geometry
         if geometry is not None:
-            declaring.merged(self._target.head().root.geometry, checked(geometry), self._target.label)
+            merging.merged_geometry(change.head.root.geometry, checked(geometry), self._target.label)
+            if not update:
+                merging.check_older_poses(change.head, geometry, self._target.label)
+        self._exif = exif
+        self._was_closed = False
+        self._is_flushed = False  # Whether nothing was added since the last `flush`.
         self._spools: dict[str, _Spool] = {}  # By shard.
         self._full: set[str] = set()
+        self._holds_takes: bool | None = None
+        self._waiting_takes: dict[str, int] = {}  # The frames of each.
         self._next_flush = 0.0
-        self._knows_names = False
         self._has_refused = False
         self._has_accepted = False
         self._lock = threading.RLock()
@@ -129,10 +164,10 @@ class ShardWriter:
             self._settings = change.settings()
             self._comparer = Comparer(self._settings.layout, change.mode, reads_bytes=self._target.local)
             with self._target.exclusive():
-                self._read_head()
-                paths = self._target.shard_paths(split) if isinstance(self._target, FolderTarget) else []
-                self._target.check_paths(self._head, paths)
-            self._closer = weakref.finalize(self, _leave, stack.pop_all(), change, self._spools, self._owner)
+                self._target.check_paths(change.read_head(), self._target.shard_paths(split))
+            self._photo_rules = change.photo_rules
+            self._open = stack.pop_all()
+        _watch_for_exit(self)
 
     def __enter__(self) -> "ShardWriter":
         return self
@@ -167,48 +202,152 @@ class ShardWriter:
         try:
             pose = self._encoded(pose_id, files, label)
             with self._lock:
-                if not self._closer.alive:
-                    raise UsageError("This ShardWriter is closed.")
+                self._check_open(holds_takes=False)
                 self._add(self._identified(pose))
         except ShardError:
             self._has_refused = True
             raise
 
+    def add_take(
+        self,
+        name: str,
+        videos: Mapping[str, PathLike] | None = None,
+        per_frame: Mapping[str, Any] | None = None,
+        constant: Mapping[str, Any] | None = None,
+        *,
+        offsets: Mapping[str, int] | None = None,
+        frames: int | None = None,
+        reencode: int | None = None,
+    ) -> None:
+        """Add one recording, whole or not at all. Readers get a pose for each frame, named like walk/7.
+
+        The packets of the videos are copied. It needs the extra `video`. With `update`, these files are added to those
+        of the stored take, or replace them.
+
+        Args:
+            name: The take's name, such as "walk".
+            videos: Maps a column and a view, such as "rgb/cam0", to the path of a video.
+            per_frame: Maps file names to values with an item for each frame: a dict of arrays for .npz, an array for
+                .npy, or a list for .json.
+            constant: Files that hold for all frames, such as a calibration, as `add` takes them.
+            offsets: For the names of videos and per-frame files, their frame at which the take starts. With it, they
+                may differ in length, and the take ends with the shortest. `{}` says that all start together.
+            frames: Keep only so many frames.
+            reencode: Encode the videos again, with loss, with a keyframe after each so many frames.
+
+        Raises:
+            DecodeError: A video is damaged, changes its size, or has frames that cannot be proved.
+            UsageError: The lengths differ, a name cannot be stored, or the set holds single poses.
+            ConflictError: The take is there with other content.
+        """
+        self._check_process()
+        try:
+            take = Take(name, videos or {}, per_frame or {}, constant or {}, offsets, frames, reencode)
+            _check_file_names(name, take.file_names, needs_view=self._change.mode != "update")
+            with self._lock:
+                self._check_open(holds_takes=True)
+                with local.writing(self._target.staging):
+                    folder = tempfile.TemporaryDirectory(dir=self._target.staging)
+                with folder:
+                    self._add_take(name, ScannedTake(take, folder.name))
+        except ShardError:
+            self._has_refused = True
+            raise
+
+    def _check_open(self, holds_takes: bool) -> None:
+        if self._open is None:
+            raise UsageError("This ShardWriter is closed.")
+        if self._holds_takes is None or not self._has_accepted:
+            head = self._change.head
+            stored = any(takes.has_takes(manifest.schema) for manifest in head.manifests.values())
+            self._holds_takes = stored if head.has_poses else holds_takes
+        if self._holds_takes and not holds_takes:
+            raise UsageError(
+                f"{self._target.label} holds takes, which are written whole. Give add_take the values of all frames as "
+                "per_frame. Single poses need a set of their own, which ps.concat can mix in."
+            )
+        if holds_takes and not self._holds_takes:
+            raise UsageError(f"{self._target.label} holds single poses. {takes.KEEP_APART}.")
+
+    def _add_take(self, name: str, take: ScannedTake) -> None:
+        change = self._change
+        stored = change.segments_of(name)
+        if name in self._waiting_takes and not (change.mode == "update" and stored):
+            self._flush(list(self._spools))
+            stored = change.segments_of(name)
+        if change.mode == "update" and stored:
+            spans = sorted((segment.span for segment in stored.values()), key=min)
+            take.length(stored=spans[-1].stop)
+        else:
+            spans = take.spans(take.length(None), min(2 * self._settings.poses_per_shard, MOST_SEGMENT_FRAMES))
+        # An interrupted write has left some of the same segments. Any other means another recording.
+        outdated = [pose_id for pose_id, segment in stored.items() if segment.span not in spans]
+        if outdated and change.mode != "replace":
+            raise comparing.other_take(self._target.split_label(change.split), name)
+
+        if change.poses_not_committed and stored:
+            self._flush([])  # Each segment has to be compared with what is in its shard.
+        before = {shard: dict(spool.poses) for shard, spool in self._spools.items()}
+        try:
+            for pose in take.segments(spans):
+                self._spool(self._identified(self._checked(pose)))
+        except BaseException:
+            for shard in list(self._spools):
+                self._spools[shard].poses = before.get(shard, {})
+                if shard not in before:
+                    os.unlink(self._spools.pop(shard).path)
+            raise
+        self._waiting_takes[name] = spans[-1].stop
+        if outdated:
+            change.delete(outdated)
+        if outdated or sum(self._waiting_takes.values()) >= self._settings.poses_per_shard:
+            self._flush(list(self._spools), defer=not outdated)
+
     def _add(self, pose: Pose) -> None:
+        shard = self._spool(pose)
+        if shard is not None and self._fills_shard(shard, len(self._spools[shard].poses)):
+            self._full.add(shard)
+            if self._is_due():
+                self._flush(list(self._full), defer=True)
+
+    def _spool(self, pose: Pose) -> str | None:
+        """Put a pose among those that wait, and return their shard. Returns None if it waits already."""
+        self._was_closed = self._is_flushed = False
         shard = _NAMED if pose.id == NO_ID else self._settings.shard_of(pose.id)
         key = str(pose.name) if shard == _NAMED else pose.id
         spool = self._spools.get(shard) or _Spool(os.path.join(self._target.staging, f"{uuid.uuid4().hex}.spool"))
         waiting = spool.poses.get(key)
-        if waiting and self._is_same(pose, waiting, waiting.name is not None):
+        if waiting and self._change.mode == "update":
+            pose = pose_files.joined(waiting, pose)  # Predictions often come view by view.
+        elif waiting and self._is_same(pose, waiting, waiting.name is not None):
             self.report.unchanged += 1
-            return
-        if (self._change.split, shard) in self._change.landing.waiting:
+            return None
+        if self._change.is_pending(shard):
             self._flush([])  # The pose has to be compared with those in that shard.
         self._check_stored(pose, shard)
         with local.writing(self._target.staging):
             spool.add(key, pose)
         self._spools[shard] = spool
         self._has_accepted = True
-        if self._fills_shard(shard, len(spool.poses)):
-            self._full.add(shard)
-            if self._is_due():
-                self._flush(list(self._full), defer=True)
+        return shard
 
     def _fills_shard(self, shard: str, waiting: int) -> bool:
         size = self._settings.poses_per_shard
         # Named poses take the next free ids, which need not begin a shard.
-        taken = self._change.ids.lowest_free % size if shard == _NAMED else 0
+        taken = self._change.lowest_free_id % size if shard == _NAMED else 0
         return (taken + waiting) % size == 0
 
     def _is_due(self) -> bool:
-        """A commit rewrites the manifest, so in a large folder, shards that fill quickly land together.
+        """A commit rewrites the manifest, so in a large folder, shards that fill quickly are committed together.
 
         For a server, a full shard leaves the disk at once, and waits for its commit there.
         """
         if not self._target.local or time.monotonic() > self._next_flush:
             return True
         poses = sum(len(self._spools[shard].poses) for shard in self._full)
-        return poses // self._settings.poses_per_shard >= len(self._shards) // 32
+        return (
+            poses // self._settings.poses_per_shard >= len(self._change.head.manifest(self._change.split).shards) // 32
+        )
 
     def _encoded(self, pose_id: int | str, files: Mapping[str, Any], label: Any) -> Pose:
         if isinstance(pose_id, str):
@@ -217,59 +356,76 @@ class ShardWriter:
             number, name = NO_ID, str(pose_id)
         else:
             number, name = checked_id(pose_id), None
-        _check_file_names(pose_id, files)
+        _check_file_names(pose_id, files, needs_view=self._change.mode != "update")
         folder = name or layouts.pose_key(number)
-        encoded = [(file, encoding.encode(f"{folder}/{file}", value)) for file, value in files.items()]
+        encoded = [(file, pose_files.encode(f"{folder}/{file}", value)) for file, value in files.items()]
         if label is not None:
-            encoded.append(encoding.label_file(label))
+            encoded.append(pose_files.label_file(label))
         file_names, contents = zip(*encoded, strict=True)
-        pose = Pose(number, file_names, ListedFiles(contents), name)
+        return self._checked(Pose(number, file_names, ListedFiles(contents), name))
+
+    def _checked(self, pose: Pose) -> Pose:
+        if self._change.mode == "update":
+            folder = pose.name or layouts.pose_key(pose.id)
+            for number, file in enumerate(pose.names):  # The files are matched to the stored views later.
+                data = pose.files.read(number)
+                self._photo_rules.check(f"{folder}/{file}", data, layouts.extension(file), has_labels=False)
+            return pose
         try:
             layouts.in_layout(pose.match, self._settings.layout)
         except NamingError as error:
-            raise NamingError(f"In pose {pose_id}, {error}.") from None
+            raise NamingError(f"In pose {pose.name or pose.id}, {error}.") from None
         pose_files.check_name_is_free(pose)
+        pose = photos.upright(pose) if self._exif == "upright" else pose
+        self._photo_rules.check_pose(pose)
         return pose
 
     def _identified(self, pose: Pose) -> Pose:
         """A named pose with its id, if the set knows that name."""
         if pose.id != NO_ID or (_NAMED in self._spools and pose.name in self._spools[_NAMED].poses):
             return pose
-        if not self._knows_names:
-            with self._target.exclusive():
-                self._change.landing.refresh_ids(self._target.head())
-            self._knows_names = True
-        return self._change.ids.by_title(pose)
-
-    def _read_head(self) -> None:
-        self._head = self._target.head()
-        self._shards = self._head.shards(self._change.split)
-        self._knows_names = False
+        return self._change.identified(pose)
 
     def _is_same(self, pose: Pose, other: Pose, is_named: bool) -> bool:
         """A conflict is raised now, while the caller still has the pose."""
         comparison = Comparison()
         self._comparer.note(comparison, pose, pose_files.with_name_file(other), is_named)
         if comparison.other_poses:
-            conflict = conflicts.other_pose(pose.name or pose.id, comparison.other_poses[pose.id])
+            conflict = comparing.other_pose(pose.name or pose.id, comparison.other_poses[pose.id])
         elif comparison.different and self._change.mode == "add":
-            conflict = conflicts.other_content(self._target.split_label(self._change.split), [pose.name or pose.id])
+            conflict = comparing.other_content(self._target.split_label(self._change.split), [pose.name or pose.id])
         else:
             return bool(comparison.same)
         raise ConflictError(f"{conflict} One call of add takes all the views of a pose.")
 
     def _check_stored(self, pose: Pose, shard_name: str) -> None:
-        def compare() -> None:
-            shard = self._shards.get(shard_name)
-            stored = stored_poses(shard, [pose.id]).get(pose.id) if shard else None
-            if shard and stored:
-                self._is_same(pose, stored, pose.id not in shard.index.unnamed)
-
         try:
-            compare()
-        except (ConflictError, DamagedError, MissingError):
-            self._read_head()  # Another writer may have changed the shard.
-            compare()
+            self._compare_with_head(pose, shard_name)
+        except (ConflictError, DamagedError, MissingError, UsageError):
+            self._change.read_head()  # Another writer may have changed the shard.
+            with contextlib.suppress(ReplacedError):  # It has happened again. The commit compares the pose too.
+                self._compare_with_head(pose, shard_name)
+
+    def _compare_with_head(self, pose: Pose, shard_name: str) -> None:
+        head, split, mode = self._change.head, self._change.split, self._change.mode
+        shard = head.shards(split).get(shard_name)
+        try:
+            stored = stored_poses(shard, [pose.id]).get(pose.id) if shard else None
+        except DamagedError:
+            if mode != "replace":
+                raise
+            return  # The commit mends the index.
+        if shard and stored and self._is_same(pose, stored, pose.id not in shard.index.unnamed):
+            return
+        job = Job(split, shard_name, None, self._settings.layout, mode, [pose])
+        if mode == "update" and not stored:
+            comparing.refuse_half_poses([job], head.manifest(split).schema, self._target.split_label(split))
+        elif mode != "update" and pose.id != NO_ID:
+            size = self._settings.poses_per_shard
+            for error in removed_poses.in_other_splits(head, [job], size, self._target.label).values():
+                raise error
+            if head.manifest(split).lacks_record_of(pose.id) and mode == "add":
+                comparing.removed_among(head, {0: (split, pose)}, mode, self._target.label)
 
     def flush(self) -> None:
         """Write all poses that wait. After this, they survive even a kill. On the Hub, each flush is a commit.
@@ -281,8 +437,9 @@ class ShardWriter:
         """
         self._check_process()
         with self._lock:
-            if self._closer.alive and (self._spools or not self._is_refused):
+            if self._open and (self._spools or not self._is_refused):
                 self._flush(list(self._spools))
+                self._is_flushed = True
 
     @property
     def _is_refused(self) -> bool:
@@ -301,11 +458,12 @@ class ShardWriter:
             if not self._spools[shard].poses:
                 os.unlink(self._spools.pop(shard).path)
         self._full.difference_update(shards)
-        self._read_head()
+        if not self._spools:
+            self._waiting_takes.clear()
         if refused:
             self._has_refused = True
             self._has_accepted = bool(self.report.added or self.report.replaced or self.report.unchanged)
-        if not self._change.landing.waiting:
+        if not self._change.poses_not_committed:
             with contextlib.suppress(ShardError):  # A later pose may bring the missing field, and else `close` raises.
                 self._declare_geometry()
         self._next_flush = time.monotonic() + max(1, 20 * (time.monotonic() - start))
@@ -315,17 +473,17 @@ class ShardWriter:
             )
 
     def _declare_geometry(self) -> None:
-        if self._geometry is None or not self._shards or self._is_refused:
+        head = self._change.head
+        if self._geometry is None or not head.manifest(self._change.split).shards or self._is_refused:
             return
-        merged = declaring.merged(self._head.root.geometry, self._geometry, self._target.label)
-        declaring.check_fields_in(self._target, merged)
-        amendments = list(self._change.landing.amendments)
-        declaring.add_geometry(self._change, self._geometry)
-        try:
-            self._change.commit(partial=True)
-        except ShardError:
-            self._change.landing.amendments = amendments
-            raise
+        merged = merging.merged_geometry(head.root.geometry, self._geometry, self._target.label)
+        if not head.root.geometry or merged != Geometry.from_dict(head.root.geometry):
+            edits.check_fields_in(self._target, merged)
+            amendment = merging.add_geometry(self._change, self._geometry)
+            try:
+                self._change.commit(partial=True)
+            finally:
+                self._change.withdraw(amendment)
         self._geometry = None
 
     def close(self) -> None:
@@ -336,14 +494,49 @@ class ShardWriter:
         """
         self._check_process()
         with self._lock:
-            if not self._closer.alive:
+            if self._open is None:
                 return
+            self._was_closed = True
             try:
-                self.flush()
+                if not self._is_flushed:
+                    self.flush()
                 self._declare_geometry_or_explain()
             finally:
-                if not self._spools and not self._change.poses_not_landed:
-                    self._closer()
+                if not self._waiting_poses:
+                    self._release()
+
+    @property
+    def _waiting_poses(self) -> int:
+        return sum(len(spool.poses) for spool in self._spools.values()) + self._change.poses_not_committed
+
+    def _release(self) -> None:
+        stack, self._open = self._open, None
+        if stack:
+            stack.close()
+
+    def __del__(self) -> None:
+        self._end_unclosed()
+
+    def _end_unclosed(self) -> None:
+        """Commit as a file's buffer is flushed. Nobody can catch an error here, so it makes the process fail."""
+        if self._open is None or os.getpid() != self._owner:
+            return
+        if self._was_closed:  # The caller has had the error.
+            self._release()
+            warn(f"A ShardWriter ended without a successful close(), so {self._waiting_poses} poses were not written.")
+            return
+        try:
+            self.close()
+        except Exception as error:
+            _exit_failures.append(error)
+            logger.error("A ShardWriter was not closed, and %d poses are lost: %s", self._waiting_poses, error)
+        finally:
+            self._release()
+
+    def _flush_unclosed(self) -> None:
+        if self._open and os.getpid() == self._owner and not self._was_closed:
+            with contextlib.suppress(Exception):  # `_end_unclosed` tries again, and reports it.
+                self.flush()
 
     def _declare_geometry_or_explain(self) -> None:
         try:
@@ -352,18 +545,44 @@ class ShardWriter:
             raise type(error)(f"{error} The poses are written. Declare their geometry with ps.declare.") from None
 
 
-def _check_file_names(pose_id: int | str, names: Collection[str]) -> None:
+def _check_file_names(pose_id: int | str, names: Collection[str], needs_view: bool) -> None:
     for name in names:
         is_plain = isinstance(name, str) and name.isprintable() and not {"", ".", ".."} & set(name.split("/"))
         if not is_plain or layouts.is_junk(name):
             raise UsageError(f"{name!r} cannot name a file of pose {pose_id}. Use names such as rgb/view_00.png.")
-    if not any("/" in name for name in names):
+    if not names or (needs_view and not any("/" in name for name in names)):
         raise UsageError(f"Pose {pose_id} needs a file in a modality's folder, such as rgb/view_00.png.")
 
 
-def _leave(transaction: contextlib.ExitStack, change: Transaction, spools: dict[str, _Spool], owner: int) -> None:
-    if os.getpid() == owner:
-        transaction.close()
-        count = sum(len(spool.poses) for spool in spools.values()) + change.poses_not_landed
-        if count:
-            warn(f"A ShardWriter ended without a successful close(), so {count} poses were not written.")
+_writers: "weakref.WeakSet[ShardWriter]" = weakref.WeakSet()
+_exit_failures: list[Exception] = []
+
+
+def _watch_for_exit(writer: ShardWriter) -> None:
+    _writers.add(writer)
+    _register_exit_hooks(os.getpid())
+
+
+@functools.cache
+def _register_exit_hooks(process: int) -> None:
+    _exit_failures.clear()  # A forked child has inherited those of its parent.
+    # Uploads need thread pools, which end before `atexit` runs. No public hook runs earlier than that.
+    import concurrent.futures.thread  # noqa: F401  Hooks run in reverse order, so its own must be there first.
+
+    threading._register_atexit(_flush_all)  # type: ignore[attr-defined]
+    # Unlike `atexit`, this also runs in a child of `multiprocessing`.
+    multiprocessing.util.Finalize(None, _end_all, exitpriority=100)
+
+
+def _flush_all() -> None:
+    for writer in list(_writers):
+        writer._flush_unclosed()
+
+
+def _end_all() -> None:
+    for writer in list(_writers):
+        writer._end_unclosed()
+    if _exit_failures:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)

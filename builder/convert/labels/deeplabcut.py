@@ -3,7 +3,6 @@
 sleap-io's reader sorts the joints by name, and passes over missing images without a word. So this one reads the table.
 """
 
-import collections
 import csv
 import glob
 import io
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ...errors import DecodeError, MissingError, UsageError, abbreviate, warn
 from ...format import matching
+from ...text_files import find_csv_header
 from .. import importing, values
 from ..file_list import FileList
 from ..values import BadValue
@@ -25,7 +25,7 @@ CONFIG, LABELLED_DATA = "config.yaml", "labeled-data"
 _HEADER_ROWS = ("scorer", "individuals", "bodyparts", "coords")
 
 
-class _Column(NamedTuple):
+class Column(NamedTuple):
     individual: str
     joint: str
     coordinate: str
@@ -46,27 +46,55 @@ def read(path: str, listing: FileList) -> LabelledSet:
     project = project_of(path)
     config_path = os.path.join(project or (path if os.path.isdir(path) else os.path.dirname(path)), CONFIG)
     config = importing.read_yaml(config_path) if os.path.isfile(config_path) else {}
-    joints: list[str] = []
+    joints = _joints_of(config)
+    in_tables: list[str] = []
     frames = []
-    for table in _tables(path, project, str(config.get("scorer"))):
-        columns, rows = _parse(table)
-        joints += [column.joint for column in columns]
-        frames += _frames(table, columns, rows, listing)
-    _name_frames(frames)
-    return LabelledSet(model.skeleton(joints, _bones(config_path, config, joints)), frames)
+    for table in _tables(path, project, config):
+        columns, rows = parse_table(table)
+        in_tables += [column.joint for column in columns]
+        frames += _frames(table, columns, rows, listing, joints)
+    others = [joint for joint in dict.fromkeys(in_tables) if joints and joint not in joints]
+    if others:
+        warn(f"Left out {abbreviate(others)}, as DeepLabCut does, since {config_path} has no such body parts.")
+    joints = joints or in_tables
+    skeleton = model.skeleton(joints, _bones(config_path, config, joints))
+    return LabelledSet(skeleton, frames, ignores_joints_off_image=True)
 
 
-def _tables(path: str, project: str | None, scorer: str) -> list[str]:
+def _joints_of(config: dict[str, Any]) -> list[str]:
+    """Return the body parts that DeepLabCut trains on, in its order."""
+    is_multi = config.get("multianimalproject") or config.get("bodyparts") == "MULTI!"
+    lists = [config.get(key) for key in (("multianimalbodyparts", "uniquebodyparts") if is_multi else ("bodyparts",))]
+    return [str(name).strip() for names in lists if isinstance(names, list) for name in names]
+
+
+def _folders(project: str, config: dict[str, Any]) -> list[str]:
+    """DeepLabCut takes the folders of the videos in its config, or all if it finds none of those."""
+    pattern = os.path.join(glob.escape(project), LABELLED_DATA, "*", "")
+    folders = sorted(map(os.path.dirname, glob.glob(pattern)), key=matching.natural)
+    videos = config.get("video_sets") if isinstance(config.get("video_sets"), dict) else {}
+    names = {posixpath.splitext(posixpath.basename(str(video).replace("\\", "/")))[0] for video in videos or ()}
+    labelled = [folder for folder in folders if glob.glob(os.path.join(glob.escape(folder), "CollectedData*"))]
+    listed = [folder for folder in labelled if os.path.basename(folder) in names]
+    if listed and listed != labelled:
+        others = [os.path.basename(folder) for folder in labelled if folder not in listed]
+        warn(f"Left out {abbreviate(others)}, as DeepLabCut does, since video_sets in its config has no such videos.")
+    return listed or labelled or [project]  # Lightning Pose has its table beside labeled-data.
+
+
+def _tables(path: str, project: str | None, config: dict[str, Any]) -> list[str]:
     if path.lower().endswith(".csv"):
         return [path]
-    folders = [path]
+    folders, scorer = [path], config.get("scorer")
     if project and (not os.path.isdir(path) or path in (project, os.path.join(project, LABELLED_DATA))):
-        folders = sorted(glob.glob(os.path.join(glob.escape(project), LABELLED_DATA, "*", "")), key=matching.natural)
+        folders = _folders(project, config)
     tables = []
     for folder in folders:
         files = sorted(glob.glob(os.path.join(glob.escape(folder), "CollectedData*")))
         of_folder = [file for file in files if file.lower().endswith(".csv")]
-        of_scorer = [file for file in of_folder if os.path.basename(file) == f"CollectedData_{scorer}.csv"]
+        of_scorer = [
+            file for file in of_folder if os.path.basename(file) in (f"CollectedData_{scorer}.csv", "CollectedData.csv")
+        ]
         if len(of_scorer or of_folder) > 1:
             raise UsageError(f"{folder} has the labels of several scorers: {abbreviate(of_folder)}. Give one file.")
         if files and not of_folder:
@@ -79,16 +107,16 @@ def _tables(path: str, project: str | None, scorer: str) -> list[str]:
     return tables
 
 
-def _parse(table: str) -> tuple[list[_Column], list[tuple[int, str, list[str]]]]:
+def parse_table(table: str) -> tuple[list[Column], list[tuple[int, str, list[str]]]]:
     """The columns, and each row's line, image and cells. The image's path is in one cell or in three."""
     text = importing.read_text(table)
-    separator = re.search(r'(?:^|\r)\W*(?:bodyparts|coords)"? *([,;\t|])', text, re.IGNORECASE | re.MULTILINE)
-    if separator is None:
+    found = find_csv_header(text, lambda cell: cell.strip().lower() in ("bodyparts", "coords"))
+    if found is None:
         raise DecodeError(
             f"{table} is no DeepLabCut table: it has no rows that start with bodyparts and coords. For a table with a "
             "header of one row, use import-table."
         )
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator[1])
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=found.separator)
     header: dict[str, list[str]] = {}
     lines = []
     try:
@@ -105,9 +133,11 @@ def _parse(table: str) -> tuple[list[_Column], list[tuple[int, str, list[str]]]]
     individuals = header.get("individuals", [""] * len(coordinates))
     if not used or min(len(header.get("bodyparts", ())), len(individuals)) <= used[-1]:
         raise DecodeError(f"{table} needs a body part above each x and y, in the rows bodyparts and coords.")
-    columns = [_Column(individuals[place], header["bodyparts"][place], coordinates[place]) for place in used]
+    columns = [Column(individuals[place], header["bodyparts"][place], coordinates[place]) for place in used]
     for column in columns:
-        is_sound = column.joint and column.coordinate in ("x", "y", "likelihood") and columns.count(column) == 1
+        is_sound = (
+            column.joint and column.coordinate in ("x", "y", "likelihood", "visible") and columns.count(column) == 1
+        )
         if not is_sound or any(column._replace(coordinate=axis) not in columns for axis in "xy"):
             raise DecodeError(f"{table} needs one x and one y for each body part, and {column.joint!r} has others.")
     rows = []
@@ -118,13 +148,15 @@ def _parse(table: str) -> tuple[list[_Column], list[tuple[int, str, list[str]]]]
 
 
 def _frames(
-    table: str, columns: list[_Column], rows: list[tuple[int, str, list[str]]], listing: FileList
+    table: str, columns: list[Column], rows: list[tuple[int, str, list[str]]], listing: FileList, joints: list[str]
 ) -> list[Frame]:
     if rows and all(name.isdecimal() for _, name, _ in rows):
         raise UsageError(
             f"{table} has DeepLabCut's predictions for a video, and names no images. Give labelled frames."
         )
-    is_predicted = any(column.coordinate == "likelihood" for column in columns)
+    # What is in CollectedData has been accepted by a person, even if it still has a model's likelihood.
+    is_collected = os.path.basename(table).startswith("CollectedData")
+    is_predicted = not is_collected and any(column.coordinate == "likelihood" for column in columns)
     frames = []
     for line, name, cells in rows:
         where = f"{os.path.relpath(table, listing.root)}, line {line}"
@@ -132,16 +164,22 @@ def _frames(
         # A path starts from the project. A table that was copied out of it has its images beside it.
         is_in_project = os.path.isdir(os.path.join(listing.root, posixpath.dirname(name))) and "/" in name
         is_beside = not is_in_project and table.startswith(os.path.join(listing.root, ""))
-        file = listing.path(where, name, os.path.dirname(table) if is_beside else "")
         try:
-            frames.append(Frame(where, name, file, _animals(columns, cells, is_predicted)))
+            animals = _animals(columns, cells, is_predicted, joints)
         except BadValue as error:
             listing.problem(where, str(error))
+            continue
+        if animals:  # An empty row is a frame that nobody has got to.
+            file = listing.path(where, name, os.path.dirname(table) if is_beside else "")
+            frames.append(Frame(where, frame_name(name, file), file, animals))
     return frames
 
 
-def _animals(columns: list[_Column], cells: list[str], is_predicted: bool) -> list[Animal]:
-    """An empty cell is a joint that was not labelled. A spreadsheet may have given the numbers decimal commas."""
+def _animals(columns: list[Column], cells: list[str], is_predicted: bool, joints: list[str]) -> list[Animal]:
+    """An empty or negative cell is a joint with no position.
+
+    A spreadsheet may have given the numbers decimal commas.
+    """
     numbers = {
         column: float(values.number(column.joint, cell.replace(",", "."))) if cell else math.nan
         for column, cell in zip(columns, cells, strict=True)
@@ -151,24 +189,19 @@ def _animals(columns: list[_Column], cells: list[str], is_predicted: bool) -> li
         y = numbers[column._replace(coordinate="y")]
         if column.coordinate == "x" and math.isfinite(x) != math.isfinite(y):
             raise BadValue(f"its {column.joint} has only one of x and y")
-        if column.coordinate == "x" and math.isfinite(x):
-            points.setdefault(column.individual, {})[column.joint] = x, y, VISIBLE
+        flag = numbers.get(column._replace(coordinate="visible"), VISIBLE)  # Lightning Pose has COCO's flags there.
+        has_position = column.coordinate == "x" and x >= 0 and y >= 0 and flag != 0
+        if has_position and (column.joint in joints or not joints):
+            points.setdefault(column.individual, {})[column.joint] = x, y, 1.0 if flag == 1 else VISIBLE
     return [Animal(of_animal, individual, is_predicted=is_predicted) for individual, of_animal in points.items()]
 
 
-def _name_frames(frames: list[Frame]) -> None:
+def frame_name(listed: str, file: str) -> str:
     """labeled-data/walk/img0012.png is frame 12 of the video walk. Images that are not numbered so keep their names."""
-    by_sequence = collections.defaultdict(list)
-    for frame in frames:
-        folder = posixpath.dirname(frame.name) or os.path.dirname(frame.file)
-        by_sequence[os.path.basename(folder)].append(frame)
-    for sequence, of_sequence in by_sequence.items():
-        stems = [posixpath.splitext(posixpath.basename(frame.name))[0] for frame in of_sequence]
-        matches = [re.fullmatch(r"(.*?)([0-9]{1,18})", stem) for stem in stems]
-        numbers = [str(int(match[2])) for match in matches if match]
-        is_one_video = len({match and match[1] for match in matches}) == 1 and len(set(numbers)) == len(set(stems))
-        for frame, name in zip(of_sequence, numbers if is_one_video else stems, strict=True):
-            frame.name = f"{sequence}/{name}"
+    sequence = os.path.basename(posixpath.dirname(listed) or os.path.dirname(file))
+    stem = posixpath.splitext(posixpath.basename(listed))[0]
+    numbered = re.fullmatch(r"(?:img|image|frame)?[_-]?([0-9]{1,18})", stem, re.IGNORECASE)
+    return f"{sequence}/{int(numbered[1]) if numbered else stem}"
 
 
 def _bones(config_path: str, config: dict[str, Any], joints: list[str]) -> list[list[str]]:

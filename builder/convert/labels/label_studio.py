@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
 
-from ...codecs.images import FORMATS
+from ...codecs.registry import codec_for
 from ...errors import DecodeError, UsageError, abbreviate, counted, warn
 from ...format import layouts
 from .. import importing, values
@@ -21,7 +21,7 @@ from ..orientation import Size
 from ..values import BadValue
 from . import model
 from .model import VISIBLE, Animal, Frame, LabelledSet
-from .videos import VideoFile
+from .videos import VideoFile, sequence_name
 
 Task = dict[str, Any]
 
@@ -30,7 +30,7 @@ _PLACEHOLDER_CLASS = "instance_class"  # sleap-io writes a rectangle of this cla
 
 
 class _Region(NamedTuple):
-    """A keypoint or a rectangle, in fractions of the picture."""
+    """A keypoint or a rectangle, in fractions of the image."""
 
     id: Any
     parent: Any
@@ -49,6 +49,7 @@ def read(path: str, listing: FileList) -> LabelledSet:
     if not isinstance(tasks, list) or not tasks or not all(isinstance(task, dict) for task in tasks):
         raise DecodeError(f"{path} is no list of Label Studio tasks. Export the project as JSON.")
     reader = _Reader(listing)
+    tasks = reader.without_earlier_annotations(tasks)
     frames, unlabelled = [], []
     for position, task in enumerate(tasks):
         where = f"task {values.shown(task['id'])}" if "id" in task else f"task [{position}]"
@@ -75,7 +76,13 @@ def read(path: str, listing: FileList) -> LabelledSet:
     joints = [joint for frame in frames for animal in frame.animals for joint in animal.points]
     classes = {number: name for name, number in reader.classes.items()}
     return LabelledSet(
-        model.skeleton(joints), frames, classes, pixel_center=0.5, in_fractions=True, usual_exif="upright"
+        model.skeleton(joints),
+        frames,
+        classes,
+        pixel_center=0.5,
+        in_fractions=True,
+        usual_exif="upright",
+        lists_joints=False,
     )
 
 
@@ -93,6 +100,16 @@ class _Reader:
         self.doubled: list[str] = []
         self.other_types: set[str] = set()
 
+    def without_earlier_annotations(self, tasks: list[Task]) -> list[Task]:
+        """JSON-MIN lists a task once for each of its annotations. The last counts."""
+        last: dict[Any, Task] = {}
+        for position, task in enumerate(tasks):
+            key = ("task", task["id"]) if "annotation_id" in task and type(task.get("id")) in (int, str) else position
+            if key in last:
+                self.doubled.append(f"task {values.shown(task['id'])}")
+            last[key] = task
+        return list(last.values())
+
     def frame(self, where: str, task: Task) -> Frame | None:
         """None for a task that nobody has annotated and no model has predicted."""
         results, is_predicted = self._results(where, task)
@@ -101,7 +118,11 @@ class _Reader:
         sizes = (values.size(result.get("original_width"), result.get("original_height")) for result in results)
         size = next(filter(None, sizes), None)
         animals = [animal._replace(is_predicted=is_predicted) for animal in self._animals(results, size)]
-        frame = Frame(where, "", "", animals, listed_size=size)
+        if not animals and any(
+            isinstance(result.get("value"), dict) and "original_width" in result for result in results
+        ):
+            return None  # It has regions of another kind, so it is no background.
+        frame = Frame(where, "", "", animals, listed_size=size, is_negative=not animals and not is_predicted)
         video = task["meta"].get("video") if isinstance(task.get("meta"), dict) else None
         if isinstance(video, dict):
             self._fill_from_video(frame, video)
@@ -127,7 +148,7 @@ class _Reader:
 
     def _animals(self, results: list[dict[str, Any]], size: Size | None) -> list[Animal]:
         points, rectangles, links = [], [], set()
-        for result in results:
+        for result in _with_their_labels(results):
             kind = result.get("type")
             if kind == "keypointlabels":
                 points.append(_region(result, size))
@@ -141,8 +162,9 @@ class _Reader:
 
         by_owner: dict[int | None, dict[str, model.Point]] = {number: {} for number in range(len(rectangles))}
         owners = [_linked_rectangle(point, rectangles, links) for point in points]
-        if all(owner is None for owner in owners):
-            owners = [_surrounding_rectangle(point, rectangles) for point in points]
+        for position, point in enumerate(points):
+            if owners[position] is None:
+                owners[position] = _surrounding_rectangle(point, rectangles)
         for point, owner in zip(points, owners, strict=True):
             joints = by_owner.setdefault(owner, {})
             if point.label in joints:
@@ -164,7 +186,7 @@ class _Reader:
 
     def _fill_from_image(self, frame: Frame, data: Task) -> None:
         addresses = [value for value in data.values() if isinstance(value, str)]
-        names = [name for name in map(_file_name, addresses) if layouts.extension(name) in FORMATS]
+        names = [name for name in map(_file_name, addresses) if codec_for(layouts.extension(name)).is_image]
         if len(names) != 1:
             raise BadValue(f"its data names {counted(len(names), 'image')}, and not one")
         folder, base = posixpath.split(names[0])
@@ -181,10 +203,10 @@ class _Reader:
             raise BadValue(f"its video has no frame {values.shown(number)}")
         listed = name[number] if isinstance(name, list) else name
         path = str(listed).replace("\\", "/")
-        sequence = posixpath.dirname(path) if isinstance(name, list) else posixpath.splitext(path)[0]
-        frame.name = f"{posixpath.basename(sequence) or 'images'}/{number}"
-        if not isinstance(listed, str) or layouts.extension(path) in FORMATS:
+        if not isinstance(listed, str) or codec_for(layouts.extension(path)).is_image:
             frame.file = self._listing.path(frame.where, listed)
+            place = os.path.dirname(frame.file) if isinstance(name, list) else frame.file
+            frame.name = f"{sequence_name(place, self._listing.root, isinstance(name, list))}/{number}"
             return
         if listed not in self._videos:
             self._videos[listed] = None
@@ -193,8 +215,9 @@ class _Reader:
                 self._videos[listed] = VideoFile(model.sleap_io().Video(file, open_backend=False), file)
         opened = self._videos[listed]
         if opened:
-            frame.read_png = opened.reader(number)
-            frame.file, frame.number, frame.listed_size = opened.path, number, opened.size
+            frame.name = f"{sequence_name(opened.path, self._listing.root)}/{number}"
+            frame.take_from(opened, number)
+            frame.listed_size = opened.size
 
 
 def _of_minimal_task(task: Task) -> list[dict[str, Any]] | None:
@@ -203,9 +226,29 @@ def _of_minimal_task(task: Task) -> list[dict[str, Any]] | None:
     for value in task.values():
         for region in value if isinstance(value, list) else ():
             kind = next((key for key in region if key.endswith("labels")), None) if isinstance(region, dict) else None
+            if kind == "labels":  # Only a rectangle has a height.
+                kind = "rectanglelabels" if "height" in region else "keypointlabels"
+                region = region | {kind: region["labels"]}
             if kind:
                 results.append(region | {"type": kind, "value": region})
-    return results if results or "annotation_id" in task else None
+    return results if results or task.get("annotation_id") not in (None, "") else None
+
+
+def _with_their_labels(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With a control `Labels` of its own, a region is two results with one id: its shape, and its label."""
+    labels = {
+        str(result.get("id")): result["value"].get("labels")
+        for result in results
+        if result.get("type") == "labels" and isinstance(result.get("value"), dict)
+    }
+    joined, used = [], set()
+    for result in results:
+        kind, region = result.get("type"), str(result.get("id"))
+        if kind in ("keypoint", "rectangle") and region in labels and isinstance(result.get("value"), dict):
+            used.add(region)
+            result = result | {"type": f"{kind}labels", "value": result["value"] | {f"{kind}labels": labels[region]}}
+        joined.append(result)
+    return [result for result in joined if result.get("type") != "labels" or str(result.get("id")) not in used]
 
 
 def _file_name(address: str) -> str:

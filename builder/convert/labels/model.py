@@ -1,11 +1,14 @@
 """What every reader of a labelling tool's files gives."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ...errors import MissingError
-from ..orientation import Exif, Size
+from ...write.photos import Exif
+from ..orientation import Size
+from ..values import BadValue
+from .videos import VideoFile
 
 Point = tuple[float, float, float]  # x, y, and COCO's flag: 1 for hidden, 2 for visible.
 Box = tuple[float, float, float, float]  # x, y, width and height.
@@ -37,9 +40,17 @@ class Frame:
     file: str  # The image or the video.
     animals: list[Animal]
     number: int | None = None  # Its place in `file`, if that is a video.
-    read_png: Callable[[], bytes] | None = None  # For the frame of a video.
-    listed_size: Size | None = None  # The size of the picture that was labelled, if the tool recorded it.
+    video: VideoFile | None = None  # For the frame of a video.
+    listed_size: Size | None = None  # The size of the image that was labelled, if the tool recorded it.
     split: str | None = None
+    is_negative: bool = False  # Somebody has said that it shows no animal.
+    view: str | None = None  # The name of its camera, if it is one of several that show this moment.
+    camera: dict[str, Any] = dataclasses.field(default_factory=dict)  # Then K, R, t and distortion.
+
+    def take_from(self, video: VideoFile, number: int) -> None:
+        if not video.has(number):
+            raise BadValue(f"{video.path} has no frame {number}")
+        self.video, self.file, self.number = video, video.path, number
 
 
 @dataclasses.dataclass
@@ -49,8 +60,13 @@ class LabelledSet:
     classes: dict[int, str] = dataclasses.field(default_factory=dict)
     flip_pairs: Sequence[tuple[int, int]] | None = None  # If the tool lists all of them.
     pixel_center: float = 0.0
-    in_fractions: bool = False  # Positions are fractions of the picture's width and height, and not pixels.
+    in_fractions: bool = False  # Positions are fractions of the image's width and height, and not pixels.
     usual_exif: Exif = None  # How the tool shows a photo with an EXIF orientation.
+    lists_joints: bool = True  # If not, the skeleton has just those that are labelled somewhere.
+    ignores_joints_off_image: bool = False
+    joints_of_class: dict[int, list[str]] = dataclasses.field(
+        default_factory=dict
+    )  # Where each class has its own names.
 
 
 def skeleton(joints: Iterable[str], bones: Iterable[Sequence[str]] = (), twins: Iterable[Sequence[str]] = ()) -> Any:

@@ -4,10 +4,11 @@ sleap-io's reader loses classes, boxes and hidden joints, and does not find the 
 """
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from ...codecs.images import FORMATS
+from ...codecs.registry import codec_for
 from ...errors import DecodeError, MissingError, abbreviate, counted, warn
 from ...format import layouts, matching
 from .. import importing, values
@@ -39,10 +40,19 @@ def read(path: str, listing: FileList) -> LabelledSet:
                 continue  # An export with no validation set names the training set twice.
             name = os.path.splitext(os.path.relpath(image, folder))[0].replace(os.sep, "/")
             animals = _animals(_label_file(image), names, columns, classes, listing)
-            frames[image] = Frame(os.path.relpath(image, listing.root), name, image, animals, split=split)
+            frames[image] = Frame(
+                os.path.relpath(image, listing.root), name, image, animals, split=split, is_negative=not animals
+            )
     _warn_of_labels_without_images(path, frames)
     return LabelledSet(
-        skeleton, list(frames.values()), classes, flip_pairs, pixel_center=0.5, in_fractions=True, usual_exif="upright"
+        skeleton,
+        list(frames.values()),
+        classes,
+        flip_pairs,
+        pixel_center=0.5,
+        in_fractions=True,
+        usual_exif="upright",
+        joints_of_class=_joints_of_classes(config, joints),
     )
 
 
@@ -64,6 +74,16 @@ def _joint_names(config: dict[str, Any], joints: int) -> list[str]:
     if len(set(filter(None, names))) != joints or len(names) != joints:
         raise BadValue(f"the names of its keypoints are not {joints} different ones")
     return names
+
+
+def _joints_of_classes(config: dict[str, Any], joints: int) -> dict[int, list[str]]:
+    given = config.get("kpt_names")
+    lists = given.items() if isinstance(given, dict) else ()
+    return {
+        int(number): list(map(str, names))
+        for number, names in lists
+        if str(number).isdecimal() and isinstance(names, list) and len(names) == joints
+    }
 
 
 def _classes(config: dict[str, Any]) -> dict[int, str]:
@@ -98,7 +118,7 @@ def _flip_pairs(config: dict[str, Any], joints: int) -> list[tuple[int, int]] | 
 
 def _images(path: str, config: dict[str, Any], split: str, listing: FileList) -> Iterator[tuple[str, str]]:
     """Each image of a split, after the folder that its name starts from. A split is folders, or text files of paths."""
-    entries = config.get(split) or []
+    entries = config.get(split) or (config.get("validation") if split == "val" else None) or []
     for entry in entries if isinstance(entries, list) else [entries]:
         where = f"{split} in {os.path.basename(path)}"
         place = _place(str(entry), str(config.get("path") or ""), os.path.dirname(path), listing.root)
@@ -107,15 +127,24 @@ def _images(path: str, config: dict[str, Any], split: str, listing: FileList) ->
         elif place is None:
             warn(f"Left out the split {split} of {path}: {entry} is missing.")
         elif os.path.isdir(place):
-            files = [os.path.join(folder, name) for folder, _, names in os.walk(place) for name in names]
-            for file in sorted(files, key=matching.natural):
-                if layouts.extension(file) in FORMATS and not layouts.is_junk(os.path.relpath(file, place)):
+            for file in sorted(_files_in(place), key=matching.natural):
+                if codec_for(layouts.extension(file)).is_image and not layouts.is_junk(os.path.relpath(file, place)):
                     yield place, file
         else:
             lines = filter(None, map(str.strip, importing.read_text(place).splitlines()))
-            files = list(filter(None, (listing.path(where, line, os.path.dirname(place)) for line in lines)))
-            common = os.path.commonpath(list(map(os.path.dirname, files))) if files else ""
-            yield from ((common, file) for file in files)
+            for file in filter(None, (listing.path(where, line, os.path.dirname(place)) for line in lines)):
+                usual = re.match(r"([\\/](images|train|val|valid|test)[^\\/]*(?=[\\/]))*", file[len(listing.root) :])
+                yield listing.root + (usual[0] if usual else ""), file
+
+
+def _files_in(folder: str, entered: tuple[str, ...] = ()) -> Iterator[str]:
+    """Links to folders are followed, as Ultralytics does, but not in a circle."""
+    real = os.path.realpath(folder)
+    for entry in () if real in entered else list(os.scandir(folder)):
+        if entry.is_dir():
+            yield from _files_in(entry.path, (*entered, real))
+        else:
+            yield entry.path
 
 
 def _place(entry: str, base: str, folder: str, root: str) -> str | None:

@@ -8,8 +8,10 @@ import numpy as np
 from ...errors import UsageError
 from .. import arrays as views
 from .. import bodies, cameras
+from ..arguments import ORIGIN
 from ..arrays import Arrays
 from ..cameras import Camera
+from ..crop.moves import flip_order
 from ..declaration import Geometry
 from .role_checks import Faults
 
@@ -18,6 +20,19 @@ Views = Sequence[Arrays]
 
 def _with_body(sample: Views, role: str) -> list[Arrays]:
     return [arrays for arrays in sample if role in arrays and arrays.get("keypoints3d", np.empty(0)).size]
+
+
+def _with_orients(geometry: Geometry, sample: Views) -> Views:
+    """Return the views with their global rotation as `body_orient`, also where it is the start of `body_pose`."""
+    if geometry.body_orient or not geometry.body_model:
+        return sample
+    changed = []
+    for arrays in sample:
+        orients = bodies.global_rotations(geometry, arrays)
+        if orients is not None:
+            is_stacked = bodies.has_instances(arrays["body_pose"], arrays)
+            changed.append(arrays | {"body_orient": orients if is_stacked else orients[0]})
+    return changed
 
 
 def _skeletons(sample: Views) -> np.ndarray | None:
@@ -42,14 +57,18 @@ class RootFit(NamedTuple):
     lengths: np.ndarray
 
 
-def root_fit(sample: Views) -> RootFit | None:
+def root_fit(sample: Views, turned_back: bool = False) -> RootFit | None:
+    """With `turned_back`, the fit is that of a body which turns about the origin, where R (joint - T) is constant."""
     having = _with_body(sample, "body_translation")
+    having = _with_body(having, "body_orient") if turned_back else having
     skeletons = _skeletons(having)
     if skeletons is None:
         return None
     translations = np.concatenate([arrays["body_translation"].reshape(-1, 1, 3) for arrays in having])
     size = _size_of(skeletons)
     rests = skeletons - translations
+    if turned_back:
+        rests = rests @ np.concatenate([bodies.orient_matrices(arrays["body_orient"], arrays) for arrays in having])
     lengths = np.ma.median(np.ma.masked_invalid(np.linalg.norm(rests, axis=-1)), 0).filled(np.inf)
     return RootFit(_spread(rests) / size, lengths / size) if size > 0 else None
 
@@ -59,8 +78,33 @@ def _size_of(skeletons: np.ndarray) -> float:
     return float(np.median(extents[np.isfinite(extents)])) if np.isfinite(extents).any() else 0.0
 
 
+def turns_about_origin(geometry: Geometry, sample: Views) -> bool | None:
+    """Return whether the body turns about the origin or about its root. None if the views do not tell.
+
+    Where the root rests at the origin, both fit, and both are right.
+    """
+    about_root, about_origin = root_fit(sample), root_fit(_with_orients(geometry, sample), turned_back=True)
+    if about_root is None or about_origin is None:
+        return None
+    root, origin = about_root.spreads.min(), about_origin.spreads.min()
+    if max(root, origin) < 0.01 or min(root, origin) > max(root, origin) / 3:
+        return None
+    return bool(origin < root)
+
+
 def _root_fault(geometry: Geometry, sample: Views) -> Faults:
-    if isinstance(geometry.body_root, str):
+    about_origin = turns_about_origin(geometry, sample) if geometry.body_root is not None else None
+    if about_origin and geometry.body_root != ORIGIN:
+        return {"body translation": "the body turns about the origin, and not about its root: body_root='origin'"}
+    if geometry.body_root == ORIGIN:
+        fit = root_fit(sample)
+        if about_origin is False and fit:
+            return {"body translation": f"the body turns about its root: body_root={fit.spreads.argmin()}"}
+        fit = root_fit(_with_orients(geometry, sample), turned_back=True)
+        if fit is None:
+            return {}
+        is_away = fit.spreads.min() > 0.5
+    elif isinstance(geometry.body_root, str):
         having = [arrays for arrays in _with_body(sample, "body_translation") if "body_root" in arrays]
         if (skeletons := _skeletons(having)) is None or not (size := _size_of(skeletons)):
             return {}
@@ -92,7 +136,7 @@ def orient_fit(geometry: Geometry, sample: Views) -> dict[str, float]:
 
     The hips are fixed to the root, so under the right reading that is near 0.
     """
-    having = _with_body(sample, "body_orient")
+    having = _with_body(_with_orients(geometry, sample), "body_orient")
     skeletons = _skeletons(having)
     if skeletons is None or skeletons.shape[1] < 2:
         return {}
@@ -113,7 +157,7 @@ def orient_fit(geometry: Geometry, sample: Views) -> dict[str, float]:
 
 def mirror_axis(geometry: Geometry, sample: Views) -> str | None:
     """The axis of the body's own frame along which its steadiest pair of left and right joints lies."""
-    having = _with_body(sample, "body_orient")
+    having = _with_body(_with_orients(geometry, sample), "body_orient")
     skeletons = _skeletons(having)
     if skeletons is None or not geometry.flip_pairs:
         return None
@@ -137,11 +181,46 @@ def _orient_fault(geometry: Geometry, sample: Views) -> Faults:
     causes = {"inverted": "if it is inverted", "other frame": f"if it is in {other_frame} space, and they are not"}
     for reading, cause in causes.items():
         if spreads["declared"] > 0.1 and spreads.get(reading, np.inf) < min(0.1, spreads["declared"] / 4):
-            return {"body orientation": f"{geometry.body_orient} fits the 3D keypoints only {cause}"}
+            return {
+                "body orientation": f"{geometry.body_orient or geometry.body_pose} fits the 3D keypoints only {cause}"
+            }
     if (axis := mirror_axis(geometry, sample)) not in (None, geometry.body_mirror):
         return {"body orientation": f"the left and right joints lie along another axis: body_mirror={axis!r}"}
     return {"body orientation": None} if spreads["declared"] <= 0.1 else {}
 
 
+def _pairs_fault(geometry: Geometry, sample: Views) -> Faults:
+    """Test typed pairs against the model's, or against those of keypoints that are the model's own joints."""
+    typed = geometry.pairs_of("body_pose") if geometry.body_pose else None
+    arrays = next((arrays for arrays in sample if arrays.get("body_pose", np.empty(0)).size), None)
+    if typed is None or arrays is None:
+        return {}
+    rotations = bodies.pose_by_joint(arrays["body_pose"], arrays).shape[1]
+    joints = arrays.get("keypoints3d", arrays.get("keypoints2d", np.empty((0, 0)))).shape[-2]
+    if geometry.body_model:
+        right = list(bodies.pose_layout(geometry, arrays).pairs or ())
+    elif joints == rotations + 1 and geometry.flip_pairs and not any(0 in pair for pair in geometry.flip_pairs):
+        right = [(int(one) - 1, int(other) - 1) for one, other in geometry.flip_pairs]
+    else:
+        return {}
+    if {frozenset(pair) for pair in typed if len(set(pair)) == 2} == set(map(frozenset, right)):
+        return {"body pairs": None}
+    return {"body pairs": f"the pairs of {geometry.body_pose} are not those of its joints, which are {right}"}
+
+
+def skeleton_misfit(geometry: Geometry, sample: Views) -> float | None:
+    """Return how much the lengths of left and right bones differ, as a share. Under the right names, it is small."""
+    skeletons = _skeletons(_with_body(sample, "keypoints3d"))
+    if skeletons is None or not geometry.bones:
+        return None
+    bones = np.array(geometry.bones)
+    twins = flip_order(tuple(geometry.flip_pairs or ()), skeletons.shape[1])[bones]
+    own, mirrored = (np.linalg.norm(np.diff(skeletons[:, each], axis=2), axis=-1)[..., 0] for each in (bones, twins))
+    with np.errstate(all="ignore"):
+        shares = np.abs(own - mirrored) / (own + mirrored) * 2
+    is_sided = (np.sort(bones) != np.sort(twins)).any(1) & np.isfinite(shares).any(0)
+    return float(np.nanmean(shares[:, is_sided], 0).mean()) if is_sided.any() else None
+
+
 def of_views(geometry: Geometry, sample: Views) -> Faults:
-    return _root_fault(geometry, sample) | _orient_fault(geometry, sample)
+    return _root_fault(geometry, sample) | _orient_fault(geometry, sample) | _pairs_fault(geometry, sample)

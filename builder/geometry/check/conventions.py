@@ -20,6 +20,7 @@ Poses = Sequence[Sequence[Arrays]]  # Some views of some poses.
 Measure = Callable[..., float | None]  # Takes a geometry and one or two views.
 
 _DEPTH_SCALES = (1.0, 1e-3, 1e-2, 1e-1, 1e-4, 1 / 5000, 1 / 256, 10.0, 100.0, 1000.0)  # With TUM's and KITTI's.
+_OTHER_LENS = {"pinhole": "fisheye", "fisheye": "pinhole"}
 _MOST_VIEWS, _MOST_PAIRS = 11, 5
 _WORDS: dict[Any, str] = {
     "opencv": "the axes are OpenCV's (x right, y down, looking along +z)",
@@ -29,6 +30,8 @@ _WORDS: dict[Any, str] = {
     "camera_to_world": "the extrinsics lead from the camera to the world",
     "world": "the 3D keypoints are in world space",
     "camera": "the 3D keypoints are in camera space",
+    "pinhole": "the lens is a pinhole",
+    "fisheye": "the lens is a fisheye",
     "z": "depth is z",
     "distance": "depth is the distance along the ray",
 }
@@ -139,10 +142,13 @@ def _within(fitting: list[Geometry], measure: Measure, cases: Poses, low: float,
 def _by_reprojection(
     variants: list[Geometry], singles: Poses, tolerance: float
 ) -> tuple[list[Geometry], Closest | None]:
-    """If none fits, they are tried again without the distortion, since keypoints are often stored undistorted."""
-    without_lens = [replace(each, distortion=None) for each in variants if each.distortion]
+    """If none fits, they are tried with the other lens, and then with none, as keypoints may be undistorted."""
+    without_lens = [replace(each, distortion=None, lens="pinhole") for each in variants if each.distortion]
     measured: list[Closest] = []
-    for candidates in (variants, without_lens):
+    other_lens = []
+    if all(arrays["distortion"].size == 4 for [arrays] in singles if "distortion" in arrays):
+        other_lens = [replace(each, lens=_OTHER_LENS[each.lens]) for each in variants if each.distortion]
+    for candidates in (variants, other_lens, without_lens):
         for each in candidates:
             if (error := _median(_reprojection, each, singles)) is not None:
                 measured.append(Closest(error, each))
@@ -156,7 +162,7 @@ def _by_reprojection(
 def _reprojection(geometry: Geometry, arrays: Arrays) -> float | None:
     if not geometry.distortion:
         arrays = {key: array for key, array in arrays.items() if key != "distortion"}
-    return faults.largest(faults.offsets(geometry, arrays))
+    return faults.error_of(geometry, faults.offsets(geometry, arrays))
 
 
 def _by_sight(fitting: list[Geometry], views: Sequence[Arrays]) -> list[Geometry]:

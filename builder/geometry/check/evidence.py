@@ -9,10 +9,10 @@ import numpy as np
 from ...errors import UsageError
 from .. import arrays as views
 from .. import cameras, shapes
+from ..arguments import Key, role_name
 from ..arrays import Arrays
 from ..cameras import Camera
 from ..declaration import Geometry
-from ..keys import Key, role_name
 from . import body_evidence
 from .role_checks import Faults, on_masks
 
@@ -23,6 +23,7 @@ _FEWEST_IN_SIGHT = 1 / 3
 def of_views(geometry: Geometry, sample: Views, is_crop: bool) -> Faults:
     """A crop may leave out most of what its source shows, so nothing needs to be in sight there."""
     faults = third_columns(geometry, sample) | boxes(geometry, sample) | body_evidence.of_views(geometry, sample)
+    faults |= facing(geometry, sample) | centred_boxes(geometry, sample)
     if not is_crop:
         faults |= units(geometry, sample) | in_sight(geometry, sample)
     return faults
@@ -72,7 +73,7 @@ def _coordinates(geometry: Geometry, arrays: Arrays, key: Key) -> np.ndarray:
 
 
 def units(geometry: Geometry, sample: Views) -> Faults:
-    """Whether 2D points or boxes are normalised, and so lie within the first pixels of a much larger picture."""
+    """Whether 2D points or boxes are normalised, and so lie within the first pixels of a much larger image."""
     faults: Faults = {}
     large = [arrays for arrays in sample if min(shapes.size_of(arrays) or (0,)) >= 16]
     for key, field in _fields_of(geometry, "keypoints2d", "points2d", "bbox").items():
@@ -98,10 +99,10 @@ def sight(geometry: Geometry, sample: Views, key: Key = "keypoints3d") -> Sight 
     """Where the points of a role land. None if no view has such points and what it takes to place them."""
     in_frame, behind, on_mask = [], [], []
     for arrays in sample:
-        landing = _landing(geometry, arrays, key) if key in arrays and arrays[key].size else None
-        if landing is None:
+        placed = _pixels_of(geometry, arrays, key) if key in arrays and arrays[key].size else None
+        if placed is None:
             continue
-        pixels, is_behind = landing
+        pixels, is_behind = placed
         size = shapes.size_of(arrays)
         inside = views.inside(pixels, size, geometry.pixel_center, 1) if size else ~is_behind
         in_frame += inside.tolist()
@@ -113,7 +114,7 @@ def sight(geometry: Geometry, sample: Views, key: Key = "keypoints3d") -> Sight 
     return Sight(float(np.mean(in_frame)), float(np.mean(behind)), float(np.mean(on_mask)) if on_mask else None)
 
 
-def _landing(geometry: Geometry, arrays: Arrays, key: Key) -> tuple[np.ndarray, np.ndarray] | None:
+def _pixels_of(geometry: Geometry, arrays: Arrays, key: Key) -> tuple[np.ndarray, np.ndarray] | None:
     """The pixels of the points that are not marked as unseen, and which of them are behind the camera."""
     if role_name(key).endswith("2d"):
         pixels = _coordinates(geometry, arrays, key)
@@ -220,3 +221,47 @@ def boxes(geometry: Geometry, sample: Views) -> Faults:
             "start with the left and the top edge, and not with the centre"
         }
     return {"boxes": None} if declared.holding >= 0 or shown else {}
+
+
+def weak_perspective_misfit(geometry: Geometry, sample: Views) -> float | None:
+    """Return how far the 2D keypoints are from a scaled copy of the 3D ones, in their own spread.
+
+    It is small if the 3D ones are in camera space, and it needs no camera.
+    """
+    misfits = []
+    for arrays in sample:
+        if "keypoints2d" not in arrays or not arrays.get("keypoints3d", np.empty(0)).size:
+            continue
+        pixels, seen = views.keypoints(cameras.with_keypoints2d(geometry, arrays))
+        points, known = views.keypoints(arrays, "keypoints3d")
+        for flat, spatial, usable in zip(pixels, points * cameras.AXES[geometry.axes], seen & known, strict=True):
+            if usable.sum() < 4:
+                continue
+            flat, spatial = flat[usable] - flat[usable].mean(0), spatial[usable, :2] - spatial[usable, :2].mean(0)
+            if flat.any() and spatial.any():
+                scale = max((flat * spatial).sum() / (spatial**2).sum(), 0)
+                misfits.append(np.linalg.norm(flat - scale * spatial) / np.linalg.norm(flat))
+    return float(np.median(misfits)) if misfits else None
+
+
+def facing(geometry: Geometry, sample: Views) -> Faults:
+    """With no camera, this is all that can show that the 3D keypoints are in camera space."""
+    if geometry.points != "camera" or geometry.has_intrinsics:
+        return {}
+    misfit = weak_perspective_misfit(geometry, sample)
+    if misfit is None:
+        return {}
+    text = f"{geometry.keypoints3d} does not look like {geometry.keypoints2d} from the camera. Look at points and axes"
+    return {"3D against 2D": text if misfit > 0.5 else None}
+
+
+def centred_boxes(geometry: Geometry, sample: Views) -> Faults:
+    holding = []
+    for arrays in sample if geometry.box_center else ():
+        points, visible = views.keypoints(cameras.with_keypoints2d(geometry, arrays))
+        for box, joints, seen in zip(views.corners(geometry, arrays), points, visible, strict=False):
+            holding += ((joints[seen] >= box[:2] - 1) & (joints[seen] <= box[2:] + 1)).all(1).tolist()
+    if not holding:
+        return {}
+    text = f"only {np.mean(holding):.0%} of the visible keypoints are in their box, whose side is 200 times the scale"
+    return {"boxes": text if np.mean(holding) < 0.6 else None}

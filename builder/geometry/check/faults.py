@@ -6,9 +6,9 @@ import numpy as np
 
 from .. import arrays as views
 from .. import cameras, roles, shapes
+from ..arguments import Key, role_name
 from ..arrays import Arrays
 from ..declaration import Geometry
-from ..keys import Key, role_name
 from .role_checks import Faults, Inspection
 
 
@@ -26,19 +26,30 @@ def largest(offsets: np.ndarray) -> float | None:
     return float(np.hypot(*offsets.T).max()) if len(offsets) else None
 
 
+def error_of(geometry: Geometry, offsets: np.ndarray) -> float | None:
+    """Return a view's error: that of its worst joint, or for tracks that of its median one."""
+    if geometry.tracks and len(offsets):
+        return float(np.median(np.hypot(*offsets.T)))
+    return largest(offsets)
+
+
 def of_view(geometry: Geometry, arrays: Arrays, error: float | None, tolerance: float, is_crop: bool) -> Faults:
-    """`error` is the largest of the view's `offsets`."""
+    """`error` is the view's `error_of`."""
     fields, faults = geometry.fields(), Faults()
     if error is not None:
-        faults["reprojection"] = _reprojection_fault(error, tolerance)
+        faults["reprojection"] = reprojection_fault(geometry, error, tolerance)
+    declared = [role for role in ("K", "focal", "center", *cameras.POSE_ROLES) if role in fields]
+    if declared and arrays:
+        lacking = [fields[role] for role in declared if role not in arrays]
+        faults["cameras"] = f"its camera is missing: it has no {', '.join(lacking)}" if lacking else None
 
-    if labels := [key for key in arrays if not roles.of(key).is_picture]:
+    if labels := [key for key in arrays if not roles.of(key).is_image]:
         broken = [fields[key] for key in labels if not _is_finite(geometry, arrays, key)]
         faults["NaNs"] = f"{', '.join(broken)} has NaN or infinity" if broken else None
         if broken:
             return faults
 
-    sizes = shapes.picture_sizes(arrays)
+    sizes = shapes.image_sizes(arrays)
     sizes_agree = len(set(sizes.values())) <= 1
     if len(sizes) > 1:
         listed = ", ".join(f"{fields[key]} is {width}x{height}" for key, (height, width) in sizes.items())
@@ -59,10 +70,11 @@ def of_view(geometry: Geometry, arrays: Arrays, error: float | None, tolerance: 
     return faults
 
 
-def _reprojection_fault(error: float, tolerance: float) -> str | None:
+def reprojection_fault(geometry: Geometry, error: float, tolerance: float) -> str | None:
     if error <= tolerance:
         return None
-    return "a joint is behind the camera" if error == math.inf else f"a joint is {error:.2f} pixels off"
+    joint = "the median joint" if geometry.tracks else "a joint"
+    return f"{joint} is behind the camera" if error == math.inf else f"{joint} is {error:.2f} pixels off"
 
 
 def _is_finite(geometry: Geometry, arrays: Arrays, key: Key) -> bool:

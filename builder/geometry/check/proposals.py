@@ -2,18 +2,20 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ...codecs.fields import is_list_of_records
 from ...errors import UsageError, abbreviate
 from .. import arrays as views
-from .. import cameras, depth, normals, roles, shapes
+from .. import bodies, cameras, depth, roles, shapes
+from ..arguments import ORIGIN, Item, Key
 from ..arrays import Arrays
 from ..declaration import Geometry
-from ..keys import Item, Key
 from ..roles import ROLES, Role
 from . import body_evidence, conventions, evidence
 from .conventions import Poses
@@ -25,9 +27,21 @@ Rig = dict[Key, str]  # The fields of a camera and of the keypoints that test it
 
 _RIG_ROLES = (*cameras.LENS_ROLES, *cameras.POSE_ROLES, "keypoints2d", "keypoints3d")
 _MOST_RIGS = 48
+_PLAINLY_2D = r"2d|\.(part|gtkps)$"
+# The skeletons that tables of bodies have under these names.
+_USUAL_SKELETONS = {"part": ("spin24", "smpl"), "keypoints_2d": ("4dhumans44",), "gtkps": ("smplx127",)}
+_PART_NAMES = {
+    "left_hand": "left_hand_pose|lhand_pose",
+    "right_hand": "right_hand_pose|rhand_pose",
+    "jaw": "jaw_pose",
+    "left_eye": "leye_pose|left_eye_pose",
+    "right_eye": "reye_pose|right_eye_pose",
+}
 
 
 def flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and value and is_list_of_records(value):
+        value = {key: [record.get(key) for record in value] for key in value[0]}
     if isinstance(value, dict):
         for key, item in value.items():
             yield from flattened(item, f"{name}.{key}" if name else str(key))
@@ -38,6 +52,8 @@ def flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 def propose(sample: Sample, tolerance: float) -> tuple[Geometry, list[str]]:
     """A geometry, and a line for each field that it leaves out for want of evidence."""
     candidates = {name: _candidates(role, sample) for name, role in ROLES.items() if role.names is not None}
+    if candidates["box_scale"]:  # The centre is then that of a box, and no principal point.
+        candidates["center"] = [field for field in candidates["center"] if field not in candidates["box_center"]]
     single = {role: fields[0] for role, fields in candidates.items() if len(fields) == 1}
     basics: Rig = {role: single[role] for role in ("image", "depth", "visible") if role in single}
     masks = [field for field in candidates["masks"] if field not in basics.values()]
@@ -54,7 +70,8 @@ def propose(sample: Sample, tolerance: float) -> tuple[Geometry, list[str]]:
     geometry = _with_third_column(geometry, sample)
     geometry = _in_fitting_convention(geometry, sample, tolerance)
     geometry = _with_third_column(geometry, sample)  # Small depths show only once the 3D keypoints can be placed.
-    for add_roles in (_with_box, _with_pictures, _with_body, _with_points):
+    steps = (_with_loose_keypoints, _with_box, _with_images, _with_body, _with_skeleton, _with_points)
+    for add_roles in steps:
         geometry = add_roles(geometry, candidates, sample)
     return geometry, list(_left_out(geometry, candidates, fitting, is_tied))
 
@@ -66,7 +83,7 @@ def _candidates(role: Role, sample: Sample) -> list[str]:
         for field, value in view.items():
             if field not in fits and role.is_suggested_by(field.lower().partition(".")[2] or field.lower()):
                 array = shapes.as_array(role, value)
-                is_too_small = role.is_picture and "." in field and min(array.shape[:2], default=0) < 8
+                is_too_small = role.is_image and "." in field and min(array.shape[:2], default=0) < 8
                 if array.size:
                     fits[field] = shapes.fits(role, array) and not is_too_small
     return [field for field, does_fit in fits.items() if does_fit]
@@ -211,8 +228,34 @@ def _with_third_column(geometry: Geometry, sample: Sample) -> Geometry:
     return replace(geometry, third_column="depth") if is_depth and geometry.keypoints3d else geometry
 
 
+def _with_loose_keypoints(geometry: Geometry, candidates: Candidates, sample: Sample) -> Geometry:
+    """Tables of bodies have no camera. Their 3D keypoints are in camera space if they look like the 2D ones."""
+    if geometry.keypoints3d or geometry.R or geometry.extrinsics or not geometry.image:
+        return geometry
+    flat = [field for field in _spare(geometry, candidates, "keypoints2d") if re.search(_PLAINLY_2D, field.lower())]
+    if not geometry.keypoints2d and flat:
+        tried, viewed = _tried_with(geometry, sample, keypoints2d=min(flat, key=len))
+        geometry = tried if viewed else geometry
+    fitting = []
+    for field in _spare(geometry, candidates, "keypoints3d") if geometry.keypoints2d else ():
+        tried, viewed = _tried_with(geometry, sample, keypoints3d=field, points="camera")
+        misfit = evidence.weak_perspective_misfit(tried, viewed)
+        # Another copy of the 2D keypoints would fit too, so the name must say 3D.
+        if misfit is not None and misfit < 0.25 and re.search(r"3d|\.s$|cam", field.lower()):
+            fitting.append(tried)
+    # With intrinsics, only a reprojection counts, and that has failed.
+    return fitting[0] if fitting and not geometry.has_intrinsics else geometry
+
+
 def _with_box(geometry: Geometry, candidates: Candidates, sample: Sample) -> Geometry:
-    if len(fields := _spare(geometry, candidates, "bbox")) != 1:
+    centers, scales = candidates["box_center"], candidates["box_scale"]
+    if len(centers) == len(scales) == 1 and centers[0] not in geometry.fields().values():
+        tried, viewed = _tried_with(geometry, sample, box_center=centers[0], box_scale=scales[0])
+        if viewed and not any(evidence.centred_boxes(tried, viewed).values()):
+            return tried
+    fields = _spare(geometry, candidates, "bbox")
+    fields = [field for field in fields if not re.search("face|hand|head", field.lower())] or fields
+    if len(fields) != 1:
         return geometry
     boxed, viewed = _tried_with(geometry, sample, bbox=fields[0])
     if not viewed:
@@ -224,13 +267,13 @@ def _with_box(geometry: Geometry, candidates: Candidates, sample: Sample) -> Geo
     return replace(boxed, bbox_format=bbox_format) if bbox_format else geometry
 
 
-def _with_pictures(geometry: Geometry, candidates: Candidates, sample: Sample) -> Geometry:
+def _with_images(geometry: Geometry, candidates: Candidates, sample: Sample) -> Geometry:
     for role in ("normals", "images"):
         for field in _spare(geometry, candidates, role):
             key = Item(role, len(getattr(geometry, role)))
             tried, viewed = _tried_with(geometry, sample, **{role: [*getattr(geometry, role), field]})
             viewed = [arrays for arrays in viewed if key in arrays]
-            if not viewed or any(len(set(shapes.picture_sizes(arrays).values())) > 1 for arrays in viewed):
+            if not viewed or any(len(set(shapes.image_sizes(arrays).values())) > 1 for arrays in viewed):
                 continue
             if role == "images":
                 geometry = tried
@@ -243,41 +286,96 @@ def _with_pictures(geometry: Geometry, candidates: Candidates, sample: Sample) -
 
 def _normal_axes(geometry: Geometry, viewed: Sequence[Arrays], key: Key) -> str | None:
     """The axes in which a normal map fits the depth map, or else faces the camera as those of the camera do."""
-    if fits := [fit for arrays in viewed if (fit := normals.fit_by_axes(geometry, arrays, arrays[key]))]:
+    if fits := [fit for arrays in viewed if (fit := depth.fit_by_axes(geometry, arrays, arrays[key]))]:
         means = {axes: np.mean([fit[axes] for fit in fits]) for axes in cameras.AXES}
         best = max(means, key=lambda axes: means[axes] + 0.02 * (axes == geometry.axes))
         return best if means[best] > 0.8 else None
     z = []
     for arrays in viewed:
-        vectors = normals.decode(arrays[key])
-        z += vectors[depth.spread_over(normals.is_foreground(vectors), 200)][:, 2].tolist()
+        vectors = depth.decode(arrays[key])
+        z += vectors[depth.spread_over(depth.is_foreground(vectors), 200)][:, 2].tolist()
     facing = np.array(z) * cameras.AXES[geometry.axes][2] < 0.1
     return geometry.axes if z and facing.mean() > 0.95 else None
 
 
 def _with_body(geometry: Geometry, candidates: Candidates, sample: Sample) -> Geometry:
     """The orientation must hold some part of the 3D keypoints still, and the translation must follow one of them."""
-    if not geometry.keypoints3d:
+    with_orient = _with_orient(geometry, candidates, sample)
+    if with_orient is None:
         return geometry
-    for field in _spare(geometry, candidates, "body_orient"):
-        tried, viewed = _tried_with(geometry, sample, body_orient=field)
-        spreads = body_evidence.orient_fit(tried, viewed)
-        if spreads and spreads["declared"] < min(0.1, spreads["ignored"] / 4):
-            geometry = tried
-            break
+    geometry = with_orient
     for field in _spare(geometry, candidates, "body_translation"):
         tried, viewed = _tried_with(geometry, sample, body_translation=field)
-        if fit := body_evidence.root_fit(viewed):
-            root = int(fit.spreads.argmin())
-            stands_out = (fit.spreads <= 2 * fit.spreads[root] + 1e-4).sum() == 1
-            if stands_out and fit.spreads[root] < 0.1 and fit.lengths[root] < 2:
-                geometry = replace(tried, body_root=root)
-                break
+        fit = body_evidence.root_fit(viewed)
+        if fit is None:
+            continue
+        root = int(fit.spreads.argmin())
+        stands_out = (fit.spreads <= 2 * fit.spreads[root] + 1e-4).sum() == 1
+        if body_evidence.turns_about_origin(tried, viewed):
+            geometry = replace(tried, body_root=ORIGIN)
+            break
+        if stands_out and fit.spreads[root] < 0.1 and fit.lengths[root] < 2:
+            geometry = replace(tried, body_root=root)
+            break
+    return _with_joint_rotations(geometry, candidates, sample) if geometry.body_orient else geometry
+
+
+def _with_orient(geometry: Geometry, candidates: Candidates, sample: Sample) -> Geometry | None:
+    """Return the geometry with a field for the global rotation, or with a whole vector that begins with it."""
+    choices: list[dict[str, Any]] = [{"body_orient": field} for field in _spare(geometry, candidates, "body_orient")]
+    for field in _spare(geometry, candidates, "body_pose"):
+        choices += [{"body_pose": field, "body_model": model} for model in _models_for(field)]
+    for changes in choices:
+        if not geometry.keypoints3d:
+            # With no 3D keypoints to test it on, only the convention of SPIN's and BEDLAM's tables speaks for a vector.
+            if not geometry.box_center or not re.search(r"\.(pose|pose_cam|body_pose)$", changes.get("body_pose", "")):
+                continue
+            changes["points"] = "camera"
+        tried, viewed = _tried_with(geometry, sample, **changes)
+        if not any(bodies.global_rotations(tried, arrays) is not None for arrays in viewed):
+            continue
+        spreads = body_evidence.orient_fit(tried, viewed)
+        if not geometry.keypoints3d or (spreads and spreads["declared"] < min(0.1, spreads["ignored"] / 4)):
+            return tried
+    return None if not geometry.keypoints3d else geometry
+
+
+def _models_for(field: str) -> list[str]:
+    """A field's name may say its model. Else only lengths that no other model has can tell."""
+    named = [model for model in bodies.MODELS if re.search(rf"(^|[._]){model}([._]|$)", field.lower())]
+    return named or ["smpl", "smplh", "smplx"]
+
+
+def _with_joint_rotations(geometry: Geometry, candidates: Candidates, sample: Sample) -> Geometry:
+    """The other fields of a body lie beside its orientation."""
+    folder = str(geometry.body_orient).rpartition(".")[0]
     poses = _spare(geometry, candidates, "body_pose")
+    poses = [field for field in poses if field.rpartition(".")[0] == folder] or poses
+    parts = {
+        part: field
+        for part, names in _PART_NAMES.items()
+        for field in poses
+        if re.fullmatch(names, field.lower().rpartition(".")[2])
+    }
+    poses = [field for field in poses if field not in parts.values()]
     poses = [field for field in poses if "body" in field.lower().rpartition(".")[2]] or poses
-    if geometry.body_orient and len(poses) == 1:
-        tried, viewed = _tried_with(geometry, sample, body_pose=poses[0])
-        return tried if viewed else geometry
+    if len(poses) != 1:
+        return geometry
+    models = ["smplx"] if "jaw" in parts else _models_for(poses[0])
+    for model in (*models, None):
+        tried, viewed = _tried_with(geometry, sample, body_pose=poses[0], body_model=model, body_parts=parts)
+        if viewed:
+            return tried
+    return geometry
+
+
+def _with_skeleton(geometry: Geometry, candidates: Candidates, sample: Sample) -> Geometry:
+    """Name the joints of a table of bodies. Where there are 3D keypoints, its left and right bones must be as long."""
+    names = _USUAL_SKELETONS.get(str(geometry.keypoints2d).rpartition(".")[2], ()) if geometry.box_center else ()
+    for name in names:
+        tried, viewed = _tried_with(geometry, sample, joints=name)
+        if viewed and (body_evidence.skeleton_misfit(tried, viewed) or 0) < 0.15:
+            return tried
     return geometry
 
 
@@ -317,9 +415,11 @@ def _left_out(geometry: Geometry, candidates: Candidates, fitting: list[Geometry
         confirmed = [
             field for field in spare if role in _RIG_ROLES and any(getattr(each, role) == field for each in fitting)
         ]
-        taken = None if roles.of(role).takes_list else getattr(geometry, role)
+        taken = None if roles.of(role).takes_list else geometry.argument(role)
         if role == "extrinsics":
             taken = taken or geometry.R
+        if role == "box_scale" and not candidates["box_center"]:
+            continue
         if confirmed and taken:
             yield f"{role}: {abbreviate(confirmed)} fits too, and has no role since {taken} has it"
         elif confirmed and is_tied:

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import arrays as views
-from .. import bodies, cameras, depth, normals, rotations
-from ..arguments import Arguments
+from .. import bodies, cameras, depth, rotations
+from ..arguments import Arguments, Key
 from ..arrays import Arrays, Size
 from ..cameras import Camera
-from ..keys import Key
 
 Faults = dict[str, str | None]  # For each check that could be made, what is wrong, or None.
 
@@ -20,7 +19,7 @@ class Inspection(NamedTuple):
 
     geometry: Arguments
     arrays: Arrays
-    size: Size | None  # That of its pictures, if it has some and they agree.
+    size: Size | None  # That of its images, if it has some and they agree.
     tolerance: float
     reprojects: bool  # The 3D keypoints land on the 2D ones.
     is_crop: bool
@@ -52,6 +51,8 @@ def body_pose(view: Inspection, key: Key) -> Faults:
     if not view.arrays[key].size:
         return {}
     by_joint = bodies.pose_by_joint(view.arrays[key], view.arrays)
+    if bodies.pose_layout(view.geometry, view.arrays).has_pca_hands:
+        by_joint = by_joint[:, :22]
     if by_joint.ndim == 4:
         return _body_rotations(view, key, by_joint.reshape(-1, 3, 3).astype(float))
     largest = np.nan_to_num(np.linalg.norm(by_joint, axis=-1)).max()
@@ -74,14 +75,14 @@ def normal_map(view: Inspection, key: Key) -> Faults:
     y, x = depth.spread_over(differs & np.isfinite(stored[..., 0]), 400)
     if len(y) < 20:
         return {}
-    length = float(np.median(np.linalg.norm(normals.decode(stored[y, x]), axis=1)))
+    length = float(np.median(np.linalg.norm(depth.decode(stored[y, x]), axis=1)))
     if abs(length - 1) > 0.05:
         return {
             "normal lengths": f"the vectors of {field} have the length {length:.2f}. "
             "Floats must hold n, and integers (n + 1) / 2"
         }
     faults: Faults = {"normal lengths": None}
-    fits = normals.fit_by_axes(view.geometry, view.arrays, stored) if view.size else {}
+    fits = depth.fit_by_axes(view.geometry, view.arrays, stored) if view.size else {}
     if fits:
         declared, best = fits[view.geometry.normal_axes or view.geometry.axes], max(fits, key=fits.__getitem__)
         faults["normals against depth"] = None
@@ -126,7 +127,10 @@ def _placement(view: Inspection, has_camera: bool) -> Faults:
 
     joints, points = np.nonzero(visible)[1], points[visible]
     inside = views.inside(points, view.size, view.geometry.pixel_center, view.tolerance)
-    may_be_unseen = flags is None and (has_camera or view.is_crop)
+    may_be_unseen = view.geometry.tracks or (flags is None and (has_camera or view.is_crop))
+    # A table of bodies gives every projected joint a 1, also off the image.
+    if view.geometry.box_center and flags is not None and flags.max() == 1:
+        may_be_unseen = True
     faults: Faults = {}
     if inside.all():
         faults["keypoints on the image"] = None

@@ -1,31 +1,48 @@
 """`Cropper`: the arguments of a crop, what they draw for a view, and what they refuse."""
 
+import functools
+import itertools
 import math
 import numbers
+import re
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from ...errors import UsageError, abbreviate, one_of, warn
+from ...errors import UsageError, abbreviate, one_of
 from ...lazy import lazy
 from .. import arrays as views
 from .. import cameras, joint_names, roles
+from ..arguments import Key
 from ..arrays import Arrays
 from ..cameras import Camera
 from ..declaration import Geometry
-from ..keys import Key
+from ..roles import ROLES
 from .regions import Box
 from .warps import AffineWarp, Framing, PerspectiveWarp, Warp
 
 BoxFunction = Callable[[dict[str, Any]], Any]
 
 _unpack_draws = struct.Struct("<3I2H").unpack
-# With `antialias`, a halved picture is enlarged again by no more than the inverse of this.
+# With `antialias`, a pyramid level is enlarged again by no more than the inverse of this.
 _LEAST_SHRINK = 0.59
+
+Record = Mapping[str, Any]  # A field as the schema lists it.
+
+_NUMERIC = re.compile(r"bool|[<>]?(u?int|float|[uif])\d*")
+_RECORD_ENTRIES = re.compile(r"box|keypoints|kpts|landmarks|segmentation|polygon|^area$|^dp_|^center$|^scale$")
+_OTHER_NAMES = re.compile(r"flow|disparity|heatmap|polygon|segmentation|quat|homograph|iuv|densepose")
+# The schema has no lengths for JSON lists, so a role is suggested if it fits some usual shape with so many axes.
+_USUAL_SHAPES: dict[int, list[tuple[int, ...]]] = {
+    0: [()],
+    1: [(2,), (3,), (4,), (5,), (9,)],
+    2: [(3, 3), (17, 2), (17, 3)],
+    3: [(1, 17, 2), (1, 17, 3)],
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +73,7 @@ class Cropper:
         seed: Any,
         *,
         shift: Any = 0,
-        antialias: bool = False,
+        antialias: bool = True,
         perspective: bool = False,
     ) -> "Cropper":
         if not callable(box):
@@ -81,14 +98,19 @@ class Cropper:
             perspective=bool(perspective),
         )
 
+    @property
+    def is_random(self) -> bool:
+        """Whether the crops change with the epoch. A box function may draw too."""
+        return bool(self.rotate or self.shift or 0 < self.flip < 1 or len(set(self.scale)) > 1 or callable(self.box))
+
     def box_roles(self, geometry: Geometry) -> tuple[str, ...]:
         """The roles that `box_of` reads."""
         if self.box == "keypoints":
             return ("keypoints2d", "visible") if geometry.keypoints2d else roles.KEYPOINT_ROLES
-        return ("bbox",) if self.box == "bbox" else ()
+        return roles.BOX_ROLES if self.box == "bbox" else ()
 
     def check(self, geometry: Geometry, keys: Iterable[Key]) -> None:
-        """Refuse what could not be done exactly to the fields with these keys, and warn of what is in doubt."""
+        """Refuse what could not be done exactly to the fields with these keys."""
         fields = {key: geometry.fields()[key] for key in keys}
         if self.flip:
             _check_mirror(geometry, fields)
@@ -99,7 +121,8 @@ class Cropper:
         if "body_translation" in fields and root_moves and not has_root:
             raise UsageError(
                 f"A body turns about its root, so {geometry.body_translation} cannot move without it. Declare "
-                "body_root: the root's number in keypoints3d, or a field with its rest position. Call skeleton() "
+                "body_root: the root's number in keypoints3d, a field with its rest position, or 'origin'. Call "
+                "skeleton() "
                 "after crop() if it leaves out the root."
             )
 
@@ -123,8 +146,8 @@ class Cropper:
         enlargement = self.padding, scale
         angle = math.radians(self.rotate) * (angle_draw / 2**31 - 1)
         mirrored = mirror_draw < self.flip * 2**32
-        halvings = self.halvings(box, scale) if self.antialias else 0
-        return Framing(self.width, self.height, pixel_center, box, enlargement, angle, mirrored, halvings, reach)
+        level = self.level(box, scale) if self.antialias else 0
+        return Framing(self.width, self.height, pixel_center, box, enlargement, angle, mirrored, level, reach)
 
     @lazy
     def _widest_turn(self) -> tuple[float, float]:
@@ -153,32 +176,35 @@ class Cropper:
         left, top, right, bottom = box
         return max((right - left) / self.width, (bottom - top) / self.height) * self.padding * scale
 
-    def halvings(self, box: Box, scale: float) -> int:
+    def level(self, box: Box, scale: float) -> int:
         """Enough that bilinear sampling shrinks by less than 2, where it does not alias.
 
         The count is that of the largest scale, unless that would blur this crop. With a usual range of scales it is
-        then the same in every epoch, so a cache keeps one halved picture.
+        then the same in every epoch, so a cache keeps one level.
         """
         shrink = min(self.shrink(box, self.scale[1]), self.shrink(box, scale) / _LEAST_SHRINK)
         return min(max(math.floor(math.log2(shrink) + 1e-9), 0), 15)
 
-    def warp(self, framing: Framing, lens_arrays: Arrays) -> Warp:
-        """`lens_arrays` has the view's intrinsics, if it has any."""
+    def warp(self, framing: Framing, intrinsics: cameras.Intrinsics) -> Warp:
+        lens_arrays = intrinsics.arrays
         if self.perspective:
-            camera = Camera.at_origin(lens_arrays)
+            camera = Camera.at_origin(*intrinsics)
             if not cameras.is_intrinsic(camera.K):
                 raise UsageError("a perspective crop needs the camera's intrinsics. Leave the row out with where().")
             return PerspectiveWarp(framing, camera)
-        if "focal" in lens_arrays:
-            focal = lens_arrays["focal"].ravel().tolist()
-            if min(focal) > 0:
-                return AffineWarp(framing, aspect=focal[0] / focal[-1])
-        return AffineWarp(framing)
+        fx = fy = 1.0
+        if "K" in lens_arrays:
+            fx, fy = lens_arrays["K"].item(0), lens_arrays["K"].item(4)
+        elif "focal" in lens_arrays:
+            fx, fy = lens_arrays["focal"].item(0), lens_arrays["focal"].item(-1)
+        return AffineWarp(framing, aspect=fx / fy if fx > 0 and fy > 0 else 1.0)
 
     def box_of(self, geometry: Geometry, arrays: Arrays) -> Box | None:
         """The box around the keypoints or the boxes of all instances. None if they mark no area."""
         if self.box == "bbox" and "bbox" in arrays:
             x, y = _corner_coordinates(geometry, arrays["bbox"])
+        elif self.box == "bbox" and "box_center" in arrays:
+            x, y = views.corners(geometry, arrays).reshape(-1, 2).T.tolist()
         elif self.box == "keypoints" and ("keypoints2d" in arrays or not geometry.keypoints2d):
             x, y = _visible_coordinates(cameras.with_keypoints2d(geometry, arrays))
         else:
@@ -230,16 +256,17 @@ def as_box(value: Any) -> Box | None:
 def _check_mirror(geometry: Geometry, fields: dict[Key, str]) -> None:
     if geometry.keypoints2d or geometry.keypoints3d:
         _check_flip_pairs(geometry)
-    if "body_pose" in fields and geometry.pairs_of("body_pose") is None:
+    if "body_pose" in fields and not geometry.body_model and geometry.pairs_of("body_pose") is None:
         raise UsageError(
-            f"A flip must swap the left and right joints of {geometry.body_pose}. Declare them, counted from 0 "
-            f"without the root, as in pairs={{{geometry.body_pose!r}: [(0, 1), (3, 4)]}}."
+            f"A flip must swap the left and right joints of {geometry.body_pose}. Declare its body_model, "
+            "such as 'smpl'. For a model of your own, declare the pairs, counted from 0 without the root, as in "
+            f"pairs={{{geometry.body_pose!r}: [(0, 1), (3, 4)]}}."
         )
-    items = [key for key in fields if roles.of(key).swaps == "items"]
+    items = [key for key in fields if roles.of(key).swaps == "items" and key != "body_pose"]
     if without_pairs := [fields[key] for key in items if geometry.pairs_of(key) is None]:
-        warn(
-            f"A flip mirrors the points of {abbreviate(without_pairs)}, but does not swap left and right ones. Declare "
-            f"which those are, or pairs={{{without_pairs[0]!r}: []}} if their order has no meaning."
+        raise UsageError(
+            f"A flip must swap the left and right points of {abbreviate(without_pairs)}. Declare which those are, as "
+            f"in pairs={{{without_pairs[0]!r}: [(0, 1)]}}, or pairs={{{without_pairs[0]!r}: []}} if they have no sides."
         )
 
 
@@ -263,14 +290,16 @@ def _check_turn(geometry: Geometry, fields: dict[Key, str]) -> None:
     """Points in the world stay where they are, so something else must hold the turn."""
     if geometry.R or geometry.extrinsics:
         return
-    spatial = ("keypoints3d", "points3d", "body_orient", "body_translation")
+    spatial = ["keypoints3d", "points3d", "body_orient", "body_translation"]
+    if geometry.body_model and not geometry.body_orient:
+        spatial.append("body_pose")
     in_world = [field for key, field in fields.items() if geometry.points == "world" and roles.of(key).name in spatial]
     if geometry.t or (geometry.has_intrinsics and in_world):
         raise UsageError("A rotation turns the camera, and the geometry has no R. Declare it, or points='camera'.")
     if in_world:
-        warn(
-            f"The geometry has no camera and takes {abbreviate(in_world)} for world space, so a rotation turns the "
-            "image and leaves them alone. Declare points='camera' if they are in camera space, or else the camera."
+        raise UsageError(
+            f"The geometry has no camera and takes {abbreviate(in_world)} for world space, so a rotation would turn "
+            "the image alone. Declare points='camera' if they are in camera space, or else the camera."
         )
 
 
@@ -291,3 +320,58 @@ def _two_numbers(name: str, value: Any, kind: type, low: float, high: float, wan
 def _is_within(value: Any, kind: type, low: float, high: float) -> bool:
     is_of_kind = isinstance(value, kind)
     return bool(is_of_kind and low <= value <= high)
+
+
+def looks_geometric(name: str, record: Record, images: Iterable[Record], keypoints: Iterable[Record]) -> bool:
+    """`name` is the field's path in its file, or its column. The other records are those of fields with such roles."""
+    if not _NUMERIC.fullmatch(record["dtype"]):
+        return False
+    name, shape = name.lower(), tuple(record["max_shape"])
+    list_depth = len(list(itertools.takewhile(lambda key: key is None, reversed(record["path"]))))
+    if list_depth and not shape:
+        is_flat_points = ROLES["keypoints2d"].is_suggested_by(name) and len(name) > 2
+        suggested = any(_suggests_role(name, each, in_json=True) for each in _USUAL_SHAPES.get(list_depth, ()))
+        return suggested or is_flat_points or bool(_OTHER_NAMES.search(name))
+    if len(shape) > 1 and min(shape[:2]) >= 8 and any(_same_start(record, image) for image in images):
+        return True
+    is_points = len(shape) > 1 and shape[-1] in (2, 3) and record["dtype"].startswith("float")
+    if is_points and any(list(shape[:-1]) == joints["max_shape"][:-1] for joints in keypoints):
+        return True
+    if len(shape) == 3 and min(shape[1:]) >= 8 and "mask" in name:
+        return True
+    return _suggests_role(name, shape, in_json=False) or bool(shape and _OTHER_NAMES.search(name))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_in_pixels(name: object) -> bool:
+    """Whether an entry of an instance's record, by its name, is measured in the pixels of the source."""
+    return bool(_RECORD_ENTRIES.search(str(name).lower()))
+
+
+def likely_role(name: str, record: Record) -> str:
+    """Return the role to suggest for a field that `looks_geometric`."""
+    shape = tuple(record["max_shape"])
+    if len(shape) > 1 and min(shape[:2]) >= 8:
+        order = ["depth", "normals", "masks", "images"]
+    else:
+        order = ["points2d", "points3d", "bbox", "visible", "body_orient", "body_pose", "body_translation"]
+    fitting = (role for role in map(ROLES.__getitem__, order) if role.fits(shape))
+    return next((role.name for role in fitting if role.is_suggested_by(name.lower())), "unchanged")
+
+
+def _same_start(record: Record, image: Record) -> bool:
+    return all(record[end][:2] == image[end][:2] for end in ("min_shape", "max_shape"))
+
+
+def _suggests_role(name: str, shape: tuple[int, ...], in_json: bool) -> bool:
+    for role in ROLES.values():
+        if role.is_image and (in_json or min(shape[:2], default=0) < 8):
+            continue
+        if role.name == "box_scale" or (role.name == "body_pose" and shape[-1:] and shape[-1] % 3):
+            continue
+        # Single numbers have many meanings, so only the full word counts for them.
+        if not shape and "focal" not in name:
+            continue
+        if role.is_suggested_by(name) and role.fits(shape):
+            return True
+    return False

@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import UsageError, warn
+from ...errors import UsageError
 from .. import arrays as views
-from .. import bodies, cameras, depth, normals, rotations
-from ..arguments import Arguments
+from .. import bodies, cameras, depth, rotations
+from ..arguments import Arguments, Key
 from ..arrays import Arrays
-from ..cameras import AXES, Camera
-from ..keys import Key
-from ..lenses import Lens
-from . import images as pictures
+from ..cameras import AXES, Camera, Intrinsics
+from ..lenses import AnyLens
+from . import images
 from .warps import PerspectiveWarp, Warp
 
 Pairs = tuple[tuple[int, int], ...]
@@ -29,21 +28,23 @@ _FEW_NUMBERS = 128
 class Move:
     """One crop of one view's arrays, with what several roles need worked out once.
 
-    `lens_arrays` has the view's intrinsics, which after a join may be those of another set. With `shared_3d`, all
+    After a join, `intrinsics` may be those of another set. With `shared_3d`, all
     views of a pose have the same 3D keypoints, so those cannot say what one view sees.
     """
 
-    def __init__(self, geometry: Arguments, arrays: Arrays, warp: Warp, lens_arrays: Arrays, shared_3d: bool) -> None:
+    def __init__(
+        self, geometry: Arguments, arrays: Arrays, warp: Warp, intrinsics: Intrinsics, shared_3d: bool
+    ) -> None:
         self.geometry, self.arrays, self.warp = geometry, arrays, warp
         self.mirrored, self.shared_3d = warp.framing.mirrored, shared_3d
         self.results: Arrays = {}
-        self._lens_arrays = lens_arrays
-        self._camera: tuple[np.ndarray, np.ndarray, Lens] | None = None
+        self._intrinsics = intrinsics
+        self._camera: tuple[np.ndarray, np.ndarray, AnyLens] | None = None
 
-    def camera(self) -> tuple[np.ndarray, np.ndarray, Lens]:
+    def camera(self) -> tuple[np.ndarray, np.ndarray, AnyLens]:
         """The new K, the turn of OpenCV's camera space, and the new lens."""
         if self._camera is None:
-            self._camera = self.warp.camera(Camera.at_origin(self._lens_arrays))
+            self._camera = self.warp.camera(Camera.at_origin(*self._intrinsics))
         return self._camera
 
     def turn(self, axes: str) -> np.ndarray:
@@ -115,21 +116,33 @@ def flip_order(pairs: Pairs, count: int) -> np.ndarray:
 
 
 def image(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
-    return pictures.interpolated(move.warp, stored, key)
+    return images.interpolated(move.warp, stored, key)
 
 
 def mask(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
-    crop = pictures.nearest(move.warp, stored, key)
+    crop = images.nearest(move.warp, stored, key)
     if move.mirrored:
-        for left, right in move.geometry.pairs_of(key) or ():
+        pairs = move.geometry.pairs_of(key)
+        if pairs is None:
+            refuse_parts(move.geometry.field_of(key), crop)
+        for left, right in pairs or ():
             was_left, was_right = crop == left, crop == right
             crop[was_left], crop[was_right] = right, left
     return crop
 
 
+def refuse_parts(field: str, ids: np.ndarray) -> None:
+    """Refuse to mirror a mask that has no pairs, if it has several ids, since those may be left and right parts."""
+    if np.count_nonzero(ids) not in (0, np.count_nonzero(ids == ids.max())):
+        raise UsageError(
+            f"a flip must swap the left and right parts of {field}, which has several ids. Declare which those are, "
+            f"as in pairs={{{field!r}: [(1, 2)]}}, or pairs={{{field!r}: []}} if its ids have no sides."
+        )
+
+
 def depth_map(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
     """Only a perspective crop changes z. The distance along a ray never changes."""
-    crop = pictures.nearest(move.warp, stored, key)
+    crop = images.nearest(move.warp, stored, key)
     if not isinstance(move.warp, PerspectiveWarp) or move.geometry.depth_kind == "distance":
         return crop
     on_surface = depth.has_surface(crop)
@@ -142,11 +155,11 @@ def depth_map(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
 
 
 def normal_map(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
-    crop = pictures.nearest(move.warp, stored, key)
-    vectors = normals.decode(crop)
-    foreground = normals.is_foreground(vectors)
+    crop = images.nearest(move.warp, stored, key)
+    vectors = depth.decode(crop)
+    foreground = depth.is_foreground(vectors)
     turn = move.turn(move.geometry.normal_axes or move.geometry.axes)
-    crop[foreground, :3] = normals.encode(vectors[foreground] @ turn.T, crop.dtype)
+    crop[foreground, :3] = depth.encode(vectors[foreground] @ turn.T, crop.dtype)
     return crop
 
 
@@ -214,23 +227,22 @@ def _points2d(move: Move, key: Key, stored: np.ndarray, visible: np.ndarray | No
     else:
         pixels = move.warp.pixels(stored[..., :2])
         new = np.concatenate((pixels, stored[..., 2:]), -1)
-        if _holds_visibility(move.geometry, key, stored[..., 2]) and not move.all_inside(pixels):
+        _check_visibility(move.geometry, key, stored[..., 2])
+        if not move.all_inside(pixels):
             new[move.outside(pixels) & ~np.isnan(stored[..., 0]), 2] = 0
         _keep_unlabelled(new, stored, 2, visible)
     return new
 
 
-def _holds_visibility(geometry: Arguments, key: Key, column: np.ndarray) -> bool:
+def _check_visibility(geometry: Arguments, key: Key, column: np.ndarray) -> None:
     values = column.ravel().tolist()
     if geometry.third_column or not values or (min(values) >= 0 and max(values) <= 2):
-        return True
-    if not views.looks_like_depth(column):
-        return True
-    warn(
-        f"The third column of {geometry.field_of(key)} does not look like a visibility, so the crop leaves it as it "
-        "is. Declare third_column='depth', or third_column='visibility'."
-    )
-    return False
+        return
+    if views.looks_like_depth(column):
+        raise UsageError(
+            f"the third column of {geometry.field_of(key)} does not look like a visibility, which a crop would "
+            "change. Declare third_column='depth', or third_column='visibility'."
+        )
 
 
 def keypoints3d(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
@@ -291,24 +303,66 @@ def boxes(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
     return np.array(new, float)
 
 
+def box_center(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
+    return move.warp.pixels(stored)
+
+
+def box_scale(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
+    """The box stays upright and keeps its shape, so only the zoom at its centre counts."""
+    if "box_center" not in move.arrays or not stored.size:
+        return stored
+    centers = move.arrays["box_center"].reshape(-1, 1, 2)
+    moved = move.warp.pixels(centers + np.array([(0.0, 0), (1, 0), (0, 1)]))
+    zooms = np.sqrt(np.abs(np.linalg.det(np.nan_to_num(moved[:, 1:] - moved[:, :1]))))
+    return np.asarray(stored.reshape(len(zooms), -1) * zooms[:, None])
+
+
+def _turned_orients(move: Move, matrix: np.ndarray, orients: np.ndarray) -> np.ndarray:
+    new: np.ndarray = matrix @ orients
+    if move.mirrored:
+        new *= bodies.MIRRORS[move.geometry.body_mirror]
+    return new
+
+
 def body_orient(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
     matrix = move.points_matrix()
     if matrix is None or not stored.size:
         return stored
-    new = matrix @ bodies.orient_matrices(stored, move.arrays)
-    if move.mirrored:
-        new *= bodies.MIRRORS[move.geometry.body_mirror]
+    new = _turned_orients(move, matrix, bodies.orient_matrices(stored, move.arrays))
     return new if bodies.orient_is_matrix(stored, move.arrays) else rotations.to_vectors(new)
 
 
+def _mirrored_rotations(move: Move, by_joint: np.ndarray) -> np.ndarray:
+    """With S the model's own mirror, a rotation R becomes S R S. As a rotation vector, that is -S v."""
+    signs = np.array(bodies.MIRRORS[move.geometry.body_mirror])
+    return np.asarray(by_joint * (np.outer(signs, signs) if by_joint.ndim == 4 else -signs))
+
+
 def body_pose(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
-    """With S the model's own mirror, a joint gets S R S of its twin. As a rotation vector, that is -S v."""
+    """A joint gets the mirrored rotation of its twin. A global rotation at the start turns as `body_orient` does."""
+    matrix = move.points_matrix()
+    if not stored.size or matrix is None or (not move.mirrored and np.array_equal(matrix, np.eye(3))):
+        return stored
+    layout = bodies.pose_layout(move.geometry, move.arrays)
+    new = bodies.pose_by_joint(stored, move.arrays).astype(float)
+    if move.mirrored:
+        bodies.check_mirror(move.geometry, move.arrays)
+        new = move.swapped(layout.pairs, _mirrored_rotations(move, new), 1)
+    if bodies.pose_has_global_rotation(move.geometry, move.arrays):
+        turned = _turned_orients(move, matrix, bodies.first_rotations(move.arrays))
+        new[:, 0] = turned if new.ndim == 4 else rotations.to_vectors(turned)
+    return new
+
+
+def body_part(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:
     if not move.mirrored or not stored.size:
         return stored
-    signs = np.array(bodies.MIRRORS[move.geometry.body_mirror])
-    by_joint = bodies.pose_by_joint(stored, move.arrays)
-    is_matrix = by_joint.ndim == 4
-    return move.swapped(move.geometry.pairs_of(key), by_joint * (np.outer(signs, signs) if is_matrix else -signs), 1)
+    bodies.check_mirror(move.geometry, move.arrays)
+    side, _, rest = str(key).partition("_")
+    twin = {"left": f"right_{rest}", "right": f"left_{rest}"}.get(side, key)
+    if twin not in move.arrays or move.arrays[twin].shape != stored.shape:
+        raise UsageError(f"a flip swaps {move.geometry.field_of(key)} with the {twin} of body_parts, which it lacks.")
+    return _mirrored_rotations(move, bodies.pose_by_joint(move.arrays[twin], move.arrays))
 
 
 def body_translation(move: Move, key: Key, stored: np.ndarray) -> np.ndarray:

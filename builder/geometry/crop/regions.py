@@ -1,9 +1,23 @@
-"""The parts of a picture that a crop samples, in whole pixels of the picture after it has been halved so often."""
+"""The parts of an image that a crop samples, in whole pixels of a pyramid level. Each level halves the sides."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
+
+from ...errors import SetupError
 
 Box = tuple[float, float, float, float]  # Left, top, right, bottom.
 _MARGIN = 2  # Bilinear sampling reads the next pixel, and OpenCV rounds its coordinates.
+
+
+@functools.cache
+def opencv() -> Any:
+    try:
+        import cv2
+    except ImportError:
+        raise SetupError("crop needs OpenCV: install pose-shards with the extra `crop`.") from None
+    # Workers are the parallelism here. A pool of threads that has run also hangs the children of a fork.
+    cv2.setNumThreads(0)
+    return cv2
 
 
 class Region(NamedTuple):
@@ -15,9 +29,9 @@ class Region(NamedTuple):
     bottom: int
 
     @classmethod
-    def around(cls, box: Box, pixel_center: float, halvings: int, height: int, width: int) -> "Region":
-        """What sampling within a box of the source reads from the halved picture, which has this size."""
-        step = 1 << halvings
+    def around(cls, box: Box, pixel_center: float, level: int, height: int, width: int) -> "Region":
+        """Return what sampling within a box of the source reads from a pyramid level of this size."""
+        step = 1 << level
         origin = pixel_center + (step - 1) / 2
         left, top, right, bottom = box
         return cls(
@@ -53,7 +67,7 @@ class Strip(NamedTuple):
 class Footprint(NamedTuple):
     """What one crop samples: a region, less the corners that a turned crop leaves out."""
 
-    halvings: int
+    level: int
     region: Region
     strips: list[Strip]
     reach: Region  # What this row's crops sample in any epoch. It covers `region`.
@@ -73,14 +87,14 @@ class Footprint(NamedTuple):
         return int(left), int(right) + 1
 
 
-def strip(x: float, y: float, slope: float, half_width: float, pixel_center: float, halvings: int) -> Strip:
-    """What sampling within a strip of the source reads from the halved picture. Its middle line passes (x, y)."""
-    step = 1 << halvings
+def strip(x: float, y: float, slope: float, half_width: float, pixel_center: float, level: int) -> Strip:
+    """Return what sampling within a strip of the source reads from a pyramid level. The strip passes (x, y)."""
+    step = 1 << level
     origin = pixel_center + (step - 1) / 2
     x, y = (x - origin) / step, (y - origin) / step
     return Strip(x - slope * y, slope, half_width / step + _MARGIN * (1 + abs(slope)))
 
 
-def halved_length(length: int, halvings: int) -> int:
+def length_at_level(length: int, level: int) -> int:
     """An odd length is rounded up at each step."""
-    return -(-length >> halvings)
+    return -(-length >> level)

@@ -2,20 +2,25 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import UsageError
 from .. import rotations
 from ..cameras import Camera
-from ..lenses import PINHOLE, Lens, through
-from ..opencv import opencv
+from ..lenses import PINHOLE, AnyLens, Fisheye, Lens, through
 from . import regions
-from .regions import Box, Footprint, Region, Strip
+from .regions import Box, Footprint, Region, Strip, opencv
 
 # A homography can be scaled freely. The length of its last row tells `uncrop` whether a lens belongs to it.
 WITHOUT_LENS, WITH_LENS = 1.0, 2.0
+Canvas = Callable[..., np.ndarray | None]  # From a key, a shape and a dtype to the array that a crop should fill.
+NO_RAY = (
+    "the lens's model has no ray for the centre of the box, so no perspective crop can look there. Crop without "
+    "perspective=True, leave such rows out with where(), or calibrate with more coefficients"
+)
 _PERSPECTIVE_SLACK = 0.3  # About how much further than an affine crop a perspective one reaches.
 
 
@@ -29,7 +34,7 @@ class Framing(NamedTuple):
     enlargement: tuple[float, float]  # The padding, and the drawn scale.
     angle: float  # In radians.
     mirrored: bool
-    halvings: int  # How often images are halved before they are sampled.
+    level: int  # The pyramid level from which images are sampled. Each level halves their sides.
     reach: Box | None  # Around what the row's affine crops show in any epoch, or None if that may be anything.
 
 
@@ -37,13 +42,14 @@ class Warp(ABC):
     """From source pixels to those of a crop, both with their centres at `framing.pixel_center`."""
 
     framing: Framing
+    canvas: Canvas | None = None  # A loader gives one, so that images are warped straight into its batch.
     _last_footprint: tuple[tuple[int, int, int], Footprint] | None = None
 
-    def footprint(self, halvings: int, height: int, width: int) -> Footprint:
-        """What `sample` reads of a picture that has this size after it has been halved so often."""
+    def footprint(self, level: int, height: int, width: int) -> Footprint:
+        """Return what `sample` reads of a pyramid level of this size."""
         # The image, the masks and the depth of a view mostly ask for the same.
-        if self._last_footprint is None or self._last_footprint[0] != (halvings, height, width):
-            self._last_footprint = (halvings, height, width), self._new_footprint(halvings, height, width)
+        if self._last_footprint is None or self._last_footprint[0] != (level, height, width):
+            self._last_footprint = (level, height, width), self._new_footprint(level, height, width)
         return self._last_footprint[1]
 
     @abstractmethod
@@ -63,28 +69,26 @@ class Warp(ABC):
         """The upright box in the crop around a box of the source."""
 
     @abstractmethod
-    def camera(self, source: Camera) -> tuple[np.ndarray, np.ndarray, Lens]:
+    def camera(self, source: Camera) -> tuple[np.ndarray, np.ndarray, AnyLens]:
         """The new K, the matrix that turns and perhaps mirrors OpenCV's camera space, and the new lens."""
 
     @abstractmethod
-    def _new_footprint(self, halvings: int, height: int, width: int) -> Footprint: ...
+    def _new_footprint(self, level: int, height: int, width: int) -> Footprint: ...
 
-    def _with_reach(
-        self, box: Box, strips: list[Strip], slack: float, halvings: int, size: tuple[int, int]
-    ) -> Footprint:
+    def _with_reach(self, box: Box, strips: list[Strip], slack: float, level: int, size: tuple[int, int]) -> Footprint:
         """`box` is around what this crop shows. `slack` enlarges the reach, for crops that are not plain turns."""
         center, reach = self.framing.pixel_center, self.framing.reach
-        region = Region.around(box, center, halvings, *size)
+        region = Region.around(box, center, level, *size)
         if reach is None:
-            return Footprint(halvings, region, strips, Region(0, 0, size[1], size[0]))
+            return Footprint(level, region, strips, Region(0, 0, size[1], size[0]))
         left, top, right, bottom = reach
         x, y = slack * (right - left) / 2, slack * (bottom - top) / 2
         reach = min(left - x, box[0]), min(top - y, box[1]), max(right + x, box[2]), max(bottom + y, box[3])
-        return Footprint(halvings, region, strips, Region.around(reach, center, halvings, *size))
+        return Footprint(level, region, strips, Region.around(reach, center, level, *size))
 
     @abstractmethod
-    def sample(self, picture: np.ndarray, halvings: int, smooth: bool, out: np.ndarray | None = None) -> np.ndarray:
-        """The crop of a picture that has been halved so often. OpenCV must support its dtype and channels."""
+    def sample(self, image: np.ndarray, level: int, smooth: bool, out: np.ndarray | None = None) -> np.ndarray:
+        """Return the crop of an image at this pyramid level. OpenCV must support its dtype and channels."""
 
 
 def _interpolation(smooth: bool) -> int:
@@ -92,9 +96,9 @@ def _interpolation(smooth: bool) -> int:
 
 
 class AffineWarp(Warp):
-    """The picture is shifted, scaled, turned and mirrored.
+    """The image is shifted, scaled, turned and mirrored.
 
-    `aspect` is fx / fy for a camera that has no place for a skew. The turn is then made in square pixels.
+    `aspect` is the camera's fx / fy. The turn is made in square pixels, so the new K gains no skew.
     """
 
     def __init__(self, framing: Framing, aspect: float = 1.0) -> None:
@@ -132,7 +136,7 @@ class AffineWarp(Warp):
         left, top = a * x + b * y + e - width / 2, c * x + d * y + f - height / 2
         return left, top, left + width, top + height
 
-    def camera(self, source: Camera) -> tuple[np.ndarray, np.ndarray, Lens]:
+    def camera(self, source: Camera) -> tuple[np.ndarray, np.ndarray, AnyLens]:
         """With A the crop's matrix, this splits A K into a new K, which is upper triangular, and a turn."""
         a, b, e, c, d, f = self.affine
         K = (1, 0, 0, 0, 1, 0, 0, 0, 1) if source.K is None else source.K.ravel().tolist()
@@ -146,8 +150,8 @@ class AffineWarp(Warp):
         second_row = 0.0, new_fy, c * cx + d * cy + f * last_row[2]
         turn_rows = sign * cos, -sin, 0.0, sign * sin, cos, 0.0, 0.0, 0.0, 1.0
         new_K, turn = np.array((*first_row, *second_row, *last_row, *turn_rows)).reshape(2, 3, 3)
-        if source.lens is PINHOLE:
-            return new_K, turn, PINHOLE
+        if source.lens is PINHOLE or isinstance(source.lens, Fisheye):  # These look the same at every angle.
+            return new_K, turn, source.lens
         if source.lens.is_tilted and source.K is not None:
             new_K, turn = self._tilted_camera(source.K, source.lens, turn)
         return new_K, turn, source.lens.turned(turn)
@@ -164,7 +168,7 @@ class AffineWarp(Warp):
         new_K[1, 0], new_K[2] = 0, (0, 0, 1)
         return new_K, turn
 
-    def _new_footprint(self, halvings: int, height: int, width: int) -> Footprint:
+    def _new_footprint(self, level: int, height: int, width: int) -> Footprint:
         a, b, _, c, d, _ = self.affine
         crop_width, crop_height, center, (left, top, right, bottom) = self.framing[:4]
         x, y = (left + right) / 2, (top + bottom) / 2
@@ -175,23 +179,23 @@ class AffineWarp(Warp):
         strips = []
         for by_x, by_y, side in ((a, b, crop_width), (c, d, crop_height)):
             if abs(by_x) > 0.01 * abs(by_y):
-                strips.append(regions.strip(x, y, -by_y / by_x, side / 2 / abs(by_x), center, halvings))
+                strips.append(regions.strip(x, y, -by_y / by_x, side / 2 / abs(by_x), center, level))
         box = x - half_width, y - half_height, x + half_width, y + half_height
-        return self._with_reach(box, strips, self._skew, halvings, (height, width))
+        return self._with_reach(box, strips, self._skew, level, (height, width))
 
-    def sample(self, picture: np.ndarray, halvings: int, smooth: bool, out: np.ndarray | None = None) -> np.ndarray:
+    def sample(self, image: np.ndarray, level: int, smooth: bool, out: np.ndarray | None = None) -> np.ndarray:
         a, b, e, c, d, f = self.affine
         width, height, center = self.framing[:3]
         # OpenCV has pixel centres at whole numbers.
         e, f = e + (a + b - 1) * center, f + (c + d - 1) * center
-        if halvings:
-            # Pixel x of the halved picture has its centre at step * x + offset in the source.
-            step = 1 << halvings
+        if level:
+            # Pixel x of this level has its centre at step * x + offset in the source.
+            step = 1 << level
             offset = (step - 1) / 2
             e, f = e + (a + b) * offset, f + (c + d) * offset
             a, b, c, d = a * step, b * step, c * step, d * step
         matrix = np.array((a, b, e, c, d, f)).reshape(2, 3)
-        crop: np.ndarray = opencv().warpAffine(picture, matrix, (width, height), out, _interpolation(smooth))
+        crop: np.ndarray = opencv().warpAffine(image, matrix, (width, height), out, _interpolation(smooth))
         return crop
 
 
@@ -203,7 +207,7 @@ class PerspectiveWarp(Warp):
         left, top, right, bottom = framing.box
         ray = source.rays(np.array([(left + right) / 2, (top + bottom) / 2]))
         if not np.isfinite(ray).all():
-            raise UsageError("the lens has no ray for the centre of the box. Check the distortion, or leave it out.")
+            raise UsageError(f"{NO_RAY}.")
         facing = rotations.onto_z(ray)
         outline = _in_front(source.rays(_outline(framing.box, 3)) @ facing.T)
         half_width, half_height = np.abs(outline[np.isfinite(outline).all(1)]).max(0, initial=1e-9)
@@ -224,7 +228,7 @@ class PerspectiveWarp(Warp):
         return np.asarray(homography * (length / np.linalg.norm(homography[2])))
 
     def lens_values(self) -> np.ndarray:
-        """What a row gets as `crop_lens`: the source's K, and then its 14 coefficients."""
+        """What a row gets as `crop_lens`: the source's K, and then its 14 coefficients, or the 4 of a fisheye."""
         assert self.source.K is not None
         return np.array([*self.source.K.ravel().tolist(), *self.source.lens], float)
 
@@ -253,7 +257,7 @@ class PerspectiveWarp(Warp):
         (left, top), (right, bottom) = outline.min(0).tolist(), outline.max(0).tolist()
         return left, top, right, bottom
 
-    def camera(self, source: Camera) -> tuple[np.ndarray, np.ndarray, Lens]:
+    def camera(self, source: Camera) -> tuple[np.ndarray, np.ndarray, AnyLens]:
         return self.K.copy(), self.turn, PINHOLE
 
     def _source_map(self) -> np.ndarray:
@@ -264,7 +268,7 @@ class PerspectiveWarp(Warp):
         cv2 = opencv()
         width, height, center = self.framing[:3]
         corners = _outline((center, center, width - 1 + center, height - 1 + center), 2)
-        if np.isfinite(self.source_pixels(corners)).all():
+        if isinstance(self.source.lens, Lens) and np.isfinite(self.source_pixels(corners)).all():
             # The source sees all of the crop, so OpenCV's faster map is right. It ignores a skew, so K comes after.
             to_index = np.array([[0, 0, center], [0, 0, center], [0, 0, 0]])
             flat, _ = cv2.initUndistortRectifyMap(
@@ -283,16 +287,16 @@ class PerspectiveWarp(Warp):
         self._map = places
         return np.asarray(places)
 
-    def _new_footprint(self, halvings: int, height: int, width: int) -> Footprint:
+    def _new_footprint(self, level: int, height: int, width: int) -> Footprint:
         places, center = self._source_map(), self.framing.pixel_center
         x, y = places[..., 0], places[..., 1]
         box = float(x.min()) + center, float(y.min()) + center, float(x.max()) + center, float(y.max()) + center
-        return self._with_reach(box, [], _PERSPECTIVE_SLACK, halvings, (height, width))
+        return self._with_reach(box, [], _PERSPECTIVE_SLACK, level, (height, width))
 
-    def sample(self, picture: np.ndarray, halvings: int, smooth: bool, out: np.ndarray | None = None) -> np.ndarray:
-        step = 1 << halvings
-        places = (self._source_map() - (step - 1) / 2) / step if halvings else self._source_map()
-        crop: np.ndarray = opencv().remap(picture, places, None, _interpolation(smooth), out)
+    def sample(self, image: np.ndarray, level: int, smooth: bool, out: np.ndarray | None = None) -> np.ndarray:
+        step = 1 << level
+        places = (self._source_map() - (step - 1) / 2) / step if level else self._source_map()
+        crop: np.ndarray = opencv().remap(image, places, None, _interpolation(smooth), out)
         return crop
 
 
@@ -307,3 +311,57 @@ def _outline(box: Box, points_a_side: int) -> np.ndarray:
     on_edge = np.ones(x.shape, bool)
     on_edge[1:-1, 1:-1] = False
     return np.stack([x[on_edge], y[on_edge]], -1)
+
+
+def uncrop(points: Any, crop: Any, lens: Any = None) -> Any:
+    """Move points, such as a model's predictions, from the pixels of a crop to those of its source.
+
+    The joints of a mirrored crop keep their swapped order.
+
+    Args:
+        points: An array or a torch tensor of the shape (..., 2). More columns, such as a confidence, are kept.
+        crop: The `crop` of a row, (3, 3), or of a batch, (..., 3, 3). Its first axes are the first axes of `points`.
+        lens: The `crop_lens` of the same rows, which they have if a perspective crop undid a distortion.
+
+    Returns:
+        The points in the same shape. Floats keep their dtype, and a tensor stays on its device, without a gradient.
+
+    Raises:
+        UsageError: The shapes do not go together, or `lens` is needed and not given.
+    """
+    given, matrices = _as_array(points), _as_array(crop).astype(float)
+    batch_shape = matrices.shape[:-2]
+    if matrices.shape[-2:] != (3, 3):
+        raise UsageError(f"crop has the shape {matrices.shape}, but must be the (3, 3) matrix of a row, or a batch's.")
+    if given.ndim <= len(batch_shape) or given.shape[: len(batch_shape)] != batch_shape or given.shape[-1] < 2:
+        wanted = ", ".join([*map(str, batch_shape), "...", "2"])
+        raise UsageError(f"points has the shape {given.shape}, and with this crop it needs ({wanted}).")
+    lenses = None if lens is None else _as_array(lens)
+    if lenses is not None and lenses.shape not in [(*batch_shape, 9 + len(each)) for each in (PINHOLE, Fisheye())]:
+        raise UsageError(f"lens has the shape {lenses.shape}, but must be the crop_lens of the same rows.")
+    if lenses is None and np.isclose(np.linalg.norm(matrices[..., 2, :], axis=-1), WITH_LENS).any():
+        raise UsageError(
+            "This crop undid a lens distortion, which the way back to the stored image needs. Call "
+            "ps.uncrop(points, row['crop'], row['crop_lens'])."
+        )
+
+    result = given.astype(given.dtype if given.dtype.kind == "f" else float)
+    for at in np.ndindex(batch_shape):
+        if not matrices[at].any():
+            continue  # A batch pads a missing view with zeros.
+        pixels = through(np.linalg.inv(matrices[at]), given[at][..., :2].astype(float))
+        if lenses is not None and lenses[at].any():
+            K, coefficients = lenses[at][:9].reshape(3, 3), lenses[at][9:].tolist()
+            model = Fisheye if len(coefficients) == len(Fisheye()) else Lens
+            pixels = through(K, model(*coefficients).distort(through(np.linalg.inv(K), pixels)))
+        result[at][..., :2] = pixels
+    if hasattr(points, "new_tensor"):
+        like = points if points.is_floating_point() else points.float()
+        return like.new_tensor(result)
+    return result
+
+
+def _as_array(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        return np.asarray(value.detach().cpu().double().numpy())
+    return np.asarray(value)

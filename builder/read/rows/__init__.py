@@ -1,1 +1,1 @@
-"""Row tables: which rows exist, in what order, and where their members are. Nothing here decodes a file."""
+"""Row tables: which rows exist, in what order, and where their files are."""

@@ -2,23 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from ...codecs import fields as inside
 from ...codecs import images
-from ...codecs.registry import Codec
+from ...codecs.registry import Codec, photo_codec
 from ...errors import UsageError, abbreviate
 from ...geometry import shapes
+from ...geometry.arguments import Key, role_name
 from ...geometry.arrays import Arrays
 from ...geometry.declaration import Geometry, checked
-from ...geometry.keys import Key, role_name
-from .columns import Column, resolve
+from ...lazy import lazy
+from .columns import Column, Location, Member, Row, change_items, resolve
 from .combined_rows import Concat, Join
-from .locations import Member, Row, SharedList, as_shared
-from .row_table import RowTable, Subset
+from .row_table import Names, RowTable, Subset
 
 
 class FieldPath(NamedTuple):
@@ -103,7 +104,7 @@ class ResolvedRoles:
                     continue
                 if not path:
                     row[column] = value
-                elif path not in whole:
+                elif type(whole) is not dict or path not in whole:
                     row[column] = _replaced(whole, path, value)
                 elif column in copied:
                     whole[path] = value
@@ -113,7 +114,9 @@ class ResolvedRoles:
 
 
 def _replaced(whole: Any, path: str, value: Any) -> Any:
-    """A copy of nested dicts with another value at a dotted path."""
+    """A copy of nested dicts with another value at a dotted path. Each dict of a list gets its item of the value."""
+    if isinstance(whole, list):
+        return [_replaced(record, path, item) for record, item in zip(whole, value, strict=True)]
     if path in whole:
         return {**whole, path: value}
     key = inside.first_key(whole, path)
@@ -154,6 +157,46 @@ class Changing(Subset):
     def changed_parts(self, parts: list[Part]) -> list[Part]:
         """The parent's parts, with the geometries that describe this table's rows."""
         return parts
+
+
+class ChangingViews(Changing):
+    """A table that changes the fields with `changed_roles` in each view, and needs no other field for that."""
+
+    changed_roles: tuple[str, ...]
+    verb: ClassVar[str]
+
+    @abstractmethod
+    def view_change(self, part: Part) -> Callable[[Row], None]:
+        """Return the function that changes one view of this part's rows in place."""
+
+    @lazy
+    def _bindings(self) -> Bindings:
+        return required_bindings(self.parent, self.given, self.verb)
+
+    @lazy
+    def _changed(self) -> dict[str, Column]:
+        names = [name for roles in self._bindings.all_roles() for name in roles.only(self.changed_roles).columns()]
+        return {name: as_computed(self.parent.queryable[name]) for name in names}
+
+    @lazy
+    def queryable(self) -> Mapping[str, Column]:
+        return {**self.parent.queryable, **self._changed}
+
+    @lazy
+    def columns(self) -> Mapping[str, Column]:
+        return {name: self.queryable[name] for name in self.parent.columns}
+
+    @lazy
+    def _steps(self) -> list[Callable[[Row], Row]]:
+        changes = map(self.view_change, self._bindings.parts)
+        return [functools.partial(change_items, change, self.parent.kind.items, self._changed) for change in changes]
+
+    def locate(self, number: int, epoch: int, names: Names = None) -> Location:
+        parent_number = self.numbers.item(number)
+        row, steps = self.parent.locate(parent_number, epoch, names)
+        if self._changed.keys().isdisjoint(row):
+            return Location(row, steps)
+        return Location(row, (*steps, self._steps[self._bindings.part_number(parent_number)]))
 
 
 def bindings(table: RowTable, given: Geometry | None = None) -> Bindings:
@@ -262,50 +305,23 @@ def geometry_of(table: RowTable) -> Geometry | None:
     return geometries.pop() if len(geometries) == 1 else None
 
 
-def split(row: Row, items: str | None, per_item: Iterable[str]) -> list[Row]:
-    """A pose row as its views, or a clip as its frames. Any other row is its own only item, and is not copied.
-
-    `items` is the field that lists them, and `per_item` are the columns with a value for each.
-    """
-    if items is None:
-        return [row]
-    return [row | {column: row[column][at] for column in per_item} for at in range(len(row[items]))]
-
-
-def join_items(row: Row, item_rows: list[Row], columns: Iterable[str], per_item: Container[str]) -> None:
-    """The inverse of `split` for these columns. One that the items share takes the value of the first."""
-    for column in columns:
-        if column in per_item:
-            row[column] = [item[column] for item in item_rows]
-        elif type(item_rows[0][column]) is not SharedList:
-            row[column] = as_shared(item_rows[0][column])
-
-
-def change_items(change: Callable[[Row], None], items: str | None, columns: Mapping[str, Column], row: Row) -> Row:
-    """A step that lets `change` edit these columns in each view or frame of a row."""
-    if items is None:
-        change(row)
-        return row
-    present = [name for name in columns if name in row]
-    per_item = [name for name in present if columns[name].many]
-    item_rows = split(row, items, per_item)
-    for item in item_rows:
-        change(item)
-    join_items(row, item_rows, present, per_item)
-    return row
-
-
-def as_computed(column: Column, many: bool | None = None) -> Column:
+def as_computed(column: Column) -> Column:
     """A column whose values a step changes. Only its data can tell their dtypes and shapes then."""
-    return dataclasses.replace(column, computed=True, fields=(), many=column.many if many is None else many)
+    return dataclasses.replace(column, computed=True, fields=())
 
 
+BLANK = "blank"  # The name of the codec that gives a `blank_image`.
 ImageReader = Callable[[str, bytes], Any]  # Gets an image's extension and bytes, in the place of its decoder.
 
 
 def blank_image(extension: str, data: bytes) -> np.ndarray:
     """Zeros of an image's size, from its header alone."""
     return np.broadcast_to(np.uint8(0), images.describe(data)[1])
+
+
+def as_photo(extension: str, data: bytes) -> Any:
+    """An image as people see it, with RGB in the place of a palette or of CMYK."""
+    return images.decode_photo(data, as_rgb=False)
 
 
 def read_by(cell: Any, read: ImageReader) -> Any:
@@ -321,6 +337,15 @@ def read_by(cell: Any, read: ImageReader) -> Any:
 def _with_image_reader(column: Column, read: ImageReader) -> Column:
     codecs = dict(column.codecs)
     for extension, codec in column.codecs.items():
-        if codec.name == "image":
-            codecs[extension] = Codec("header", functools.partial(read, extension))
+        if codec.is_image and read is as_photo:
+            codecs[extension] = photo_codec(as_rgb=False)  # With this, a video's frame need not become a file.
+        elif codec.is_image:
+            codecs[extension] = Codec(BLANK if read is blank_image else "header", functools.partial(read, extension))
     return dataclasses.replace(column, codecs=codecs)
+
+
+def with_changed_geometry(parts: list[Part], **changes: Any) -> list[Part]:
+    def changed(roles: ResolvedRoles) -> ResolvedRoles:
+        return ResolvedRoles(dataclasses.replace(roles.geometry, **changes), roles.field_paths, roles.visible_columns)
+
+    return [part._replace(roles=list(map(changed, part.roles))) for part in parts]

@@ -1,9 +1,11 @@
 """Tables made of several others: one after the other, side by side, or grouped into clips."""
 
 import bisect
+import copy
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +13,10 @@ import numpy as np
 
 from ...errors import UsageError, abbreviate
 from ...lazy import lazy
+from ...shards.frame_shard import Groups
 from ...shards.shard import Shard
-from .columns import Column
-from .locations import Location, Member, Row
-from .pose_names import name_checksum
-from .row_table import UNNAMED, Names, Numbers, RowId, RowKind, RowTable, StoredSplit, Subset
+from .columns import Column, Location, Member, Row, absent
+from .row_table import UNNAMED, Names, Numbers, RowId, RowKind, RowTable, StoredSplit, Subset, name_checksum
 from .table_lookup import Run, Wanted, as_lists
 
 _NO_PARTNER = -1
@@ -32,13 +33,13 @@ class Concat(RowTable):
 
     def check(self) -> "Concat":
         """Refuse parts whose rows cannot stand in one batch."""
-        if len({part.kind.items for part in self.parts}) > 1:
+        if len({(part.kind.items, part.has_views) for part in self.parts}) > 1:
             raise UsageError("concat needs rows of one kind in all readers: views, poses or clips.")
         if any("source" in part.columns for part in self.parts):
             raise UsageError("concat needs the name 'source'. Rename that column with columns={...}.")
         for name in self.columns:
             versions = [part.columns[name] for part in self.parts if name in part.columns]
-            if len({(column.many, column.decode) for column in versions}) > 1:
+            if len({(column.many, column.nested, column.decode) for column in versions}) > 1:
                 raise UsageError(
                     f"{name} is shared by a pose's views in one set and not in another, or decoded in only one. "
                     "Give it two names with columns={...}."
@@ -53,6 +54,10 @@ class Concat(RowTable):
             if kind in kinds:
                 return kind
         return self.parts[0].kind
+
+    @property
+    def has_random_crops(self) -> bool:
+        return any(part.has_random_crops for part in self.parts)
 
     @lazy
     def _starts(self) -> list[int]:
@@ -86,6 +91,10 @@ class Concat(RowTable):
         source, inner = self._place(number)
         return self.parts[source].shard_of(inner)
 
+    def rows_of_image(self, number: int) -> int:
+        source, inner = self._place(number)
+        return self.parts[source].rows_of_image(inner)
+
     def shard_starts(self) -> np.ndarray:
         starts = [start + part.shard_starts()[:-1] for part, start in zip(self.parts, self._starts, strict=False)]
         return np.append(np.concatenate(starts), len(self))
@@ -104,6 +113,12 @@ class Concat(RowTable):
                 return None
             arrays.append(values)
         return np.concatenate(arrays)
+
+    def groups(self) -> Groups:
+        return Groups.joined([part.groups() for part in self.parts])
+
+    def without_drawn_views(self) -> RowTable:
+        return Concat([part.without_drawn_views() for part in self.parts])
 
     def from_table(self, name: str, path: str, numbers: Wanted) -> list[Run]:
         numbers = np.arange(len(self)) if numbers is None else numbers
@@ -149,9 +164,12 @@ def _only(columns: Mapping[str, Column], names: Iterable[str]) -> dict[str, Colu
 
 
 def _absent(columns: Mapping[str, Column], row: Row, kind: RowKind) -> Row:
-    """The cells of a row that has no file in these columns."""
-    items = len(row[kind.items]) if kind.items else 0
-    return {name: [None] * items if column.many else None for name, column in columns.items()}
+    return {name: absent(column, row, kind.items) for name, column in columns.items()}
+
+
+def _in_views(items: list[Any], own_views: list[str], views: list[str]) -> list[Any]:
+    by_view = dict(zip(own_views, items, strict=True))
+    return [by_view.get(view) for view in views]
 
 
 def _merged(parts: Iterable[Mapping[str, Column]]) -> dict[str, Column]:
@@ -199,9 +217,10 @@ class Join(Subset):
             return Location(row, steps)
         other = self.right.locate(partner, epoch, names).row
         for name, column in added.items():
-            if column.many and self.kind is RowKind.POSE:
-                by_view = dict(zip(other["views"], other[name], strict=True))
-                row[name] = [by_view.get(view) for view in row["views"]]
+            if column.nested:
+                row[name] = [_in_views(cell, other["views"], row["views"]) for cell in other[name]]
+            elif column.many and self.kind is RowKind.POSE:
+                row[name] = _in_views(other[name], other["views"], row["views"])
             else:
                 row[name] = other[name]
         return Location(row, steps)
@@ -211,6 +230,19 @@ class Join(Subset):
             return self.parent.name_of(number)
         partner = self._partners.array.item(number)
         return None if partner == _NO_PARTNER else self.right.name_of(partner)
+
+    def groups(self) -> Groups:
+        """The videos may be those of the other table."""
+        own, partners = super().groups(), self._partners.array
+        if own.pixels.any() or not self.right.has_takes:
+            return own
+        both = Groups.joined([own, self.right.groups()])
+        return both.take(np.where(partners == _NO_PARTNER, np.arange(len(self)), len(self) + partners))
+
+    def without_drawn_views(self) -> RowTable:
+        table = copy.copy(self)
+        table.parent, table.right = self.parent.without_drawn_views(), self.right.without_drawn_views()
+        return table
 
     def from_table(self, name: str, path: str, numbers: Wanted) -> list[Run]:
         if name not in self.added:
@@ -303,12 +335,12 @@ def _shared_depths(left: RowTable, right: RowTable) -> dict[int, int | None]:
 
 
 class Clips(Subset):
-    """Rows of consecutive frames of one view. `key` and `pose_id` are those of the first frame."""
+    """Rows of consecutive frames of one view, or of all views. `key` and `pose_id` are those of the first frame."""
 
     def __init__(
         self, parent: RowTable, tracks: Iterable[Mapping[int, int]], length: int, step: int, stride: int
     ) -> None:
-        """A track is one view of one sequence. It has the parent's row for each of its frames."""
+        """A track is one sequence, or one view of it. It has the parent's row for each of its frames."""
         clips = []
         for track in tracks:
             for first in _first_frames(sorted(track), length, step, stride):
@@ -327,13 +359,31 @@ class Clips(Subset):
     def length(self) -> int:
         return int(self._frame_rows.array.shape[1])
 
+    @lazy
+    def _with_all_views(self) -> RowTable:
+        draws_views = self.has_views and any(each.options.chosen_views for each in self.sets) and self.is_random
+        return self.parent.without_drawn_views() if draws_views else self.parent
+
     def locate(self, number: int, epoch: int, names: Names = None) -> Location:
-        frames = [self.parent.locate(row, epoch, names).row for row in self._frame_rows.array[number].tolist()]
+        rows = self._frame_rows.array[number].tolist()
+        located = [self._with_all_views.locate(row, epoch, names) for row in rows]
+        if self.has_takes:
+            for location in located[0], located[-1]:
+                for member in location.members():
+                    member.shard.look_back = self.length * self._step
+        frames = [location.row for location in located]
         fixed = self.parent.fixed
+        if self._with_all_views is not self.parent:  # The views that were drawn for the first frame hold for all.
+            views = self.parent.locate(rows[0], epoch, ()).row["views"]
+            for frame in frames:
+                per_view = [name for name, cell in frame.items() if type(cell) is list]
+                frame |= {name: _in_views(frame[name], frame["views"], views) for name in per_view}
         row = {name: cell if name in fixed else [frame[name] for frame in frames] for name, cell in frames[0].items()}
         first = self._first_frames.array.item(number)
         row["frames"] = list(range(first, first + self.length * self._step, self._step))
-        return Location(row)
+        # All frames come from one set, and so have the same steps, such as a change of units.
+        steps = (functools.partial(_change_frames, step, self.queryable) for step in located[0].steps)
+        return Location(row, tuple(steps))
 
     def identify(self, number: int) -> RowId:
         frames = [self.parent.identify(row) for row in self._frame_rows.array[number].tolist()]
@@ -348,6 +398,8 @@ class Clips(Subset):
             return [Run.of_lists(name, firsts[:, None] + self._step * np.arange(self.length))]
         if name not in self.queryable:
             return super().from_table(name, path, numbers)
+        if self.queryable[name].nested:
+            return []
         frame_rows = self._frame_rows.array if numbers is None else self._frame_rows.array[numbers]
         runs = self.parent.from_table(name, path, frame_rows.ravel())
         return as_lists(runs, np.full(len(frame_rows), self.length))
@@ -358,14 +410,22 @@ class Clips(Subset):
 
     @lazy
     def columns(self) -> Mapping[str, Column]:
-        return {name: replace(column, many=True) for name, column in self.parent.columns.items()}
+        return {name: replace(column, many=True, nested=column.many) for name, column in self.parent.columns.items()}
 
     @lazy
     def queryable(self) -> Mapping[str, Column]:
-        return {name: replace(column, many=True) for name, column in self.parent.queryable.items()}
+        return {name: replace(column, many=True, nested=column.many) for name, column in self.parent.queryable.items()}
 
     def content(self) -> tuple[Any, ...]:
         return super().content(), repr(self._first_frames), self._step
+
+
+def _change_frames(step: Callable[[Row], Row], columns: Container[str], row: Row) -> Row:
+    """Run a step of the parent's rows on each frame of a clip."""
+    names = [name for name in row if name in columns]
+    fixed = {name: value for name, value in row.items() if name not in columns and name != "frames"}
+    frames = [step(fixed | {name: row[name][at] for name in names}) for at in range(len(row["frames"]))]
+    return row | {name: [frame[name] for frame in frames] for name in names}
 
 
 def _first_frames(frames: list[int], length: int, step: int, stride: int) -> Iterator[int]:

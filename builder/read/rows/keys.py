@@ -10,8 +10,7 @@ import numpy as np
 from ...errors import NamingError, UsageError, abbreviate
 from ...lazy import lazy
 from ...shards.indexing import checksum
-from .pose_names import name_checksum
-from .row_table import RowKind, RowTable, Subset
+from .row_table import RowKind, RowTable, Subset, name_checksum
 
 _POSE_KEY = re.compile(r"pose_([0-9]{1,18})(/.+)?", re.DOTALL)
 _FEW_VIEWS = 16  # The keys of a pose with more rows than this are remembered, and not searched again.
@@ -68,7 +67,7 @@ class Keys:
 
     @lazy
     def _has_samples(self) -> bool:
-        return any(stored.opened.flat for stored in self._table.sets)
+        return any(stored.flat for stored in self._table.sets)
 
     @lazy
     def _all_keys(self) -> dict[str, list[int]]:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .columns import Location
 from .crop_steps import CropStep
-from .locations import Location
 
 T = TypeVar("T")
 

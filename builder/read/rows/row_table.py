@@ -4,6 +4,7 @@ Reading a row has three steps. `RowTable.locate` gives its `Location` from the i
 of its members, and `read.decoding` puts values in their place. Filtering, joining and grouping each give a new table.
 """
 
+import copy
 import enum
 import hashlib
 import zlib
@@ -13,15 +14,16 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ...format import schema as schemas
 from ...format.manifest import Manifest
 from ...format.schema import Schema
 from ...lazy import eager_state, lazy
+from ...shards.frame_shard import Groups
+from ...shards.indexing import checksum
 from ...shards.shard import Shard
+from ...shards.snapshot import Snapshot
 from ...storage.source import Source
-from .columns import Column
-from .locations import Location as Location
-from .locations import Member as Member
-from .locations import Row as Row
+from .columns import Column, Location, Member
 from .options import ReadOptions
 from .table_lookup import Run, Wanted
 
@@ -33,13 +35,13 @@ class RowKind(enum.Enum):
 
     VIEW = "view"  # One camera's files of one pose.
     POSE = "pose"  # All views of a pose.
-    CLIP = "clip"  # Consecutive frames of one view.
+    CLIP = "clip"  # Consecutive frames of one view, or of all views.
     INSTANCE = "instance"  # One person or animal of a view or a sample.
     SAMPLE = "sample"  # The files that share a name, in a tar that has no poses.
 
     @property
     def items(self) -> str | None:
-        """The field that lists the items of such a row, or None if the row is a single picture."""
+        """The field that lists the items of such a row, or None if the row is a single image."""
         return {RowKind.POSE: "views", RowKind.CLIP: "frames"}.get(self)
 
 
@@ -58,18 +60,6 @@ class RowId(NamedTuple):
         return self.sources, self.key if self.pose_id is None else self.pose_id
 
 
-class Opened(NamedTuple):
-    """The shards of a split in row order, and what their set says of them."""
-
-    shards: Sequence[Shard]
-    schema: Schema
-    flat: bool  # The tars hold samples, and no poses.
-    manifest: Manifest
-    identity: str
-    revision: str
-    skipped: int = 0  # The rows of the shards that `on_bad_files` left out.
-
-
 class StoredSplit(Protocol):
     """What a table tells of a split that its rows come from. `StoredRows` is the one class that has it."""
 
@@ -78,7 +68,16 @@ class StoredSplit(Protocol):
     options: ReadOptions
 
     @property
-    def opened(self) -> Opened: ...
+    def snapshot(self) -> Snapshot: ...
+
+    @property
+    def shards(self) -> Sequence[Shard]: ...
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def flat(self) -> bool: ...
 
     @property
     def manifest(self) -> Manifest: ...
@@ -132,6 +131,14 @@ class RowTable(ABC):
     def from_table(self, name: str, path: str, numbers: Wanted) -> list[Run]:
         """What the table of small fields has of these rows: a `fixed` field, or a path inside a `queryable` column."""
 
+    @abstractmethod
+    def groups(self) -> Groups:
+        """Which rows are decoded together, as the frames after a keyframe are. An image is a group of its own."""
+
+    @abstractmethod
+    def without_drawn_views(self) -> "RowTable":
+        """The same pose rows, with all the views that `views=2` would draw from."""
+
     @property
     @abstractmethod
     def fixed(self) -> tuple[str, ...]:
@@ -172,9 +179,18 @@ class RowTable(ABC):
         return "pose_id" in self.fixed
 
     @property
+    def has_views(self) -> bool:
+        """Whether a row has all views of a pose, or of each pose of a clip."""
+        return "views" in self.fixed
+
+    @property
     def is_mixed(self) -> bool:
         """Whether the rows have passed a `concat`, so that two of them may have one key."""
         return "source" in self.fixed
+
+    @lazy
+    def has_takes(self) -> bool:
+        return any(shard.holds_frames for stored in self.sets for shard in stored.shards[:1])
 
     @property
     def is_cropped(self) -> bool:
@@ -183,8 +199,21 @@ class RowTable(ABC):
     @property
     def depends_on_epoch(self) -> bool:
         """Whether another epoch may give other values, as crops and drawn views do."""
+        return self.is_cropped or self.is_random
+
+    @lazy
+    def is_random(self) -> bool:
+        """Whether rows have random draws. A crop with no rotation, range of scales, shift or mirror has none."""
         drawn = (stored.options.chosen_views for stored in self.sets if stored.options.rows == "pose")
-        return self.is_cropped or any(views and views.count for views in drawn)
+        return self.has_random_crops or any(views and views.count for views in drawn)
+
+    @property
+    def has_random_crops(self) -> bool:
+        return False
+
+    def rows_of_image(self, number: int) -> int:
+        """Return how many rows were made from this row's image, as its instances are."""
+        return 1
 
     @property
     def geometry(self) -> dict[str, Any] | None:
@@ -261,6 +290,10 @@ class Subset(RowTable):
     def kind(self) -> RowKind:
         return self.parent.kind
 
+    @property
+    def has_random_crops(self) -> bool:
+        return self.parent.has_random_crops
+
     def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         return self.parent.locate(self.numbers.item(number), epoch, names)
 
@@ -272,6 +305,9 @@ class Subset(RowTable):
 
     def shard_of(self, number: int) -> Shard:
         return self.parent.shard_of(self.numbers.item(number))
+
+    def rows_of_image(self, number: int) -> int:
+        return self.parent.rows_of_image(self.numbers.item(number))
 
     def shard_starts(self) -> np.ndarray:
         starts, numbers = self.parent.shard_starts(), self.numbers
@@ -296,6 +332,14 @@ class Subset(RowTable):
     def from_index(self, field: str) -> np.ndarray | None:
         values = self.parent.from_index(field)
         return None if values is None else values[self.numbers]
+
+    def groups(self) -> Groups:
+        return self.parent.groups().take(self.numbers)
+
+    def without_drawn_views(self) -> RowTable:
+        table = copy.copy(self)
+        table.parent = self.parent.without_drawn_views()
+        return table
 
     def from_table(self, name: str, path: str, numbers: Wanted) -> list[Run]:
         """A table that changes a column's values has another `Column` for it, and then the stored values are no use."""
@@ -333,3 +377,28 @@ class Subset(RowTable):
 
     def content(self) -> tuple[Any, ...]:
         return self.parent.content(), type(self).__name__, repr(self._numbers), repr(self.rule)
+
+
+def name_checksum(table: RowTable, number: int) -> int | None:
+    """The checksum of the name of a row's pose, or None if it has no name."""
+    member = table.name_of(number)
+    if member is None:
+        return None
+    index = member.shard.index
+    return index.checksums[member.number] if index.checked else checksum(member.shard.read(member.number))
+
+
+def canonical_pose_ids(table: RowTable, pose_ids: np.ndarray) -> np.ndarray:
+    """For each row, the id of the first pose with its name. In another set of a `concat`, that name may have another.
+
+    A name.txt that the user packed as data, such as a species, identifies nothing.
+    """
+    canonical = pose_ids.copy()
+    first_ids: dict[int | None, int] = {}
+    for number, pose_id in enumerate(pose_ids.tolist()):
+        member = table.name_of(number)
+        if member is None or member.column.stored != "name" or pose_id in member.shard.index.unnamed:
+            continue
+        if member.shard.entry and schemas.is_shared(member.shard.schema["name"]):
+            canonical[number] = first_ids.setdefault(name_checksum(table, number), pose_id)
+    return canonical

@@ -1,36 +1,38 @@
-"""Rows whose keypoints are mapped onto another skeleton by name, and the guards against mixing different skeletons."""
+"""Rows whose keypoints are mapped onto another skeleton by name."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...errors import UsageError, abbreviate, warn
+from ...errors import UsageError, abbreviate
 from ...geometry import joint_names
 from ...geometry.arrays import Arrays
 from ...geometry.declaration import Geometry
 from ...lazy import lazy
-from . import bindings
-from .bindings import Bindings, Changing, Part, ResolvedRoles
-from .columns import Column
-from .row_table import UNNAMED, Location, Names, Row, RowTable
+from .bindings import ChangingViews, Part, ResolvedRoles
+from .columns import Row
+from .row_table import UNNAMED, RowTable
 
-_JOINT_ROLES = ("keypoints2d", "keypoints3d", "visible")
+JOINT_ROLES = ("keypoints2d", "keypoints3d", "visible")
 _ABSENT = -1
 Pair = tuple[int, int]
 
 
-class Skeleton(Changing):
+class Skeleton(ChangingViews):
     """The same rows with these joints, in this order. A joint that a set lacks is unlabelled."""
 
     given = None
+    changed_roles = JOINT_ROLES
+    verb = "skeleton"
 
     def __init__(self, parent: RowTable, joints: Sequence[str], rename: Mapping[str, str] | None) -> None:
         super().__init__(parent, np.arange(len(parent)), UNNAMED)
-        self.joints = Geometry(joints=joints).joints
+        self._named = Geometry(joints=joints)
+        self.joints = self._named.joints
         if not self.joints or len(set(self.joints)) < len(self.joints):
             raise UsageError(f"skeleton takes the names of joints, each once, and got {joints!r}.")
         if not isinstance(rename, (Mapping, type(None))):
@@ -42,10 +44,6 @@ class Skeleton(Changing):
         for geometry in self._geometries:
             self._check_names(geometry)
         self._check_rename()
-
-    @lazy
-    def _bindings(self) -> Bindings:
-        return bindings.required_bindings(self.parent, None, "skeleton")
 
     @lazy
     def _geometries(self) -> list[Geometry]:
@@ -86,11 +84,13 @@ class Skeleton(Changing):
     def _bones(self) -> list[Pair]:
         """Those of all sets, so that a `concat` has one skeleton."""
         bones = [bone for geometry in self._geometries for bone in self._kept_pairs(geometry, geometry.bones)]
-        return _each_once(bones)
+        return _each_once([(int(one), int(other)) for one, other in self._named.bones] or bones)
 
     @lazy
     def _flip_pairs(self) -> list[Pair] | None:
         """Those of all sets, and twins by name where a set lacks one of them. None unless they are whole."""
+        if self._named.flip_pairs is not None:
+            return [(int(one), int(other)) for one, other in self._named.flip_pairs]
         if any(geometry.flip_pairs is None for geometry in self._geometries):
             return None
         pairs = [pair for each in self._geometries for pair in self._kept_pairs(each, each.flip_pairs or ())]
@@ -122,30 +122,9 @@ class Skeleton(Changing):
         )
         return ResolvedRoles(geometry, roles.field_paths, roles.visible_columns)
 
-    @lazy
-    def _changed(self) -> dict[str, Column]:
-        names = [name for roles in self._bindings.all_roles() for name in roles.only(_JOINT_ROLES).columns()]
-        return {name: bindings.as_computed(self.parent.queryable[name]) for name in names}
-
-    @lazy
-    def queryable(self) -> Mapping[str, Column]:
-        return {**self.parent.queryable, **self._changed}
-
-    @lazy
-    def columns(self) -> Mapping[str, Column]:
-        return {name: self.queryable[name] for name in self.parent.columns}
-
-    @lazy
-    def _steps(self) -> list[Any]:
-        """For each part, the step that maps its joints."""
-        steps = []
-        for part in self._bindings.parts:
-            orders = [
-                (roles.only(_JOINT_ROLES), self._order(roles.geometry)) for roles in filter(_has_joints, part.roles)
-            ]
-            change = functools.partial(_map_joints, orders)
-            steps.append(functools.partial(bindings.change_items, change, self.kind.items, self._changed))
-        return steps
+    def view_change(self, part: Part) -> Callable[[Row], None]:
+        orders = [(roles.only(JOINT_ROLES), self._order(roles.geometry)) for roles in filter(_has_joints, part.roles)]
+        return functools.partial(_map_joints, orders)
 
     def _order(self, geometry: Geometry) -> np.ndarray:
         """For each new joint, its old number."""
@@ -154,18 +133,12 @@ class Skeleton(Changing):
             order[new] = old
         return order
 
-    def locate(self, number: int, epoch: int, names: Names = None) -> Location:
-        row, steps = self.parent.locate(number, epoch, names)
-        if self._changed.keys().isdisjoint(row):
-            return Location(row, steps)
-        return Location(row, (*steps, self._steps[self._bindings.part_number(number)]))
-
     def content(self) -> tuple[Any, ...]:
         return self.parent.content(), "skeleton", self.joints, sorted(self.rename.items())
 
 
 def _has_joints(roles: ResolvedRoles) -> bool:
-    return bool(roles.only(_JOINT_ROLES).field_paths)
+    return bool(roles.only(JOINT_ROLES).field_paths)
 
 
 def _each_once(pairs: Iterable[Pair]) -> list[Pair]:
@@ -208,51 +181,3 @@ def _taken(stored: np.ndarray, order: np.ndarray, axis: int, mark: float) -> np.
             new = new.astype(float)
         np.moveaxis(new, axis, 0)[absent] = mark
     return new
-
-
-def _differing_skeletons(table: RowTable) -> list[tuple[Geometry, Geometry]]:
-    """The pairs of sets in a `concat` whose keypoints are in one field of the rows, and are not the same joints."""
-    if not table.is_mixed:
-        return []
-    try:
-        all_roles = bindings.bindings(table).all_roles()
-    except UsageError:
-        return []  # Reading needs no geometry, so one that is not clear must not stop it.
-    by_field: dict[str, dict[Any, Geometry]] = {}
-    for roles in all_roles:
-        geometry = roles.geometry
-        for paths in roles.only(_JOINT_ROLES).within(roles.visible_columns).field_paths.values():
-            by_field.setdefault(paths[0].dotted, {})[geometry.joints, geometry.flip_pairs] = geometry
-    pairs = (pair for geometries in by_field.values() for pair in itertools.combinations(geometries.values(), 2))
-    return [pair for pair in pairs if _differ(*pair)]
-
-
-def _differ(one: Geometry, other: Geometry) -> bool:
-    """Without names, only the pairs can show that the joints differ."""
-    if one.joints and other.joints:
-        return one.joints != other.joints
-    if not one.flip_pairs or not other.flip_pairs:
-        return False
-    return set(map(frozenset, one.flip_pairs)) != set(map(frozenset, other.flip_pairs))
-
-
-def _describe_difference(one: Geometry, other: Geometry) -> str:
-    remedy = "Map them onto the same joints with skeleton([...]), or give the fields different names with columns=."
-    if not (one.joints and other.joints):
-        return f"The sets have different flip_pairs, so their joints differ. Declare their names. {remedy}"
-    names = itertools.zip_longest(one.joints, other.joints, fillvalue="missing")
-    number, (ours, theirs) = next((number, pair) for number, pair in enumerate(names) if pair[0] != pair[1])
-    return f"The sets have different joints: number {number} is {ours} in one and {theirs} in another. {remedy}"
-
-
-def warn_of_mixed_joints(table: RowTable) -> None:
-    """For those who hand out rows, and cannot know whether the rows will be stacked."""
-    if differing := _differing_skeletons(table):
-        warn(_describe_difference(*differing[0]))
-
-
-def refuse_mixed_joints(table: RowTable) -> None:
-    """For those who stack rows. Keypoints of different lengths are not stacked, so they only get the warning."""
-    for one, other in _differing_skeletons(table):
-        if len(one.joints) == len(other.joints) > 0:
-            raise UsageError(_describe_difference(one, other))

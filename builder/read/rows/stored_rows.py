@@ -2,6 +2,7 @@
 
 import base64
 import bisect
+import copy
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,19 +14,21 @@ import numpy as np
 from ...codecs import npy
 from ...errors import ConflictError, NamingError, RevisionError, UsageError
 from ...format import schema as schemas
+from ...format import takes
 from ...format.index import Index
 from ...format.manifest import Manifest
+from ...format.schema import Schema
 from ...lazy import lazy
-from ...shards import shard_set as shard_sets
+from ...shards import snapshot as snapshots
+from ...shards.frame_shard import FrameShard, Groups
 from ...shards.prefetch_pool import load_indexes
 from ...shards.scanned_shard import ScannedShard
 from ...shards.shard import DATA_FAULTS, Shard
+from ...shards.snapshot import Snapshot
 from ...storage.source import Source
-from .columns import Column, chosen_columns, stored_columns
-from .locations import Location, Member, Row
-from .options import READ_OPTIONS, ReadOptions
-from .row_table import UNNAMED, Names, Opened, RowId, RowKind, RowTable, Subset
-from .skipping import Skipper
+from .columns import Column, Location, Member, Row, chosen_columns, stored_columns
+from .options import READ_OPTIONS, ReadOptions, Skipper
+from .row_table import UNNAMED, Names, RowId, RowKind, RowTable, Subset
 from .table_lookup import Run, TableLookup, Wanted, as_lists
 
 _new_tuple = tuple.__new__  # A named tuple's own constructor would take a tenth of the time of a raw row.
@@ -42,59 +45,97 @@ class _Slot(NamedTuple):
 
 
 class StoredRows(RowTable):
-    """The rows of `split`. It pickles as its source, and opens that again. `opened` gives it other shards instead.
+    """The rows of `split`. It pickles as its source, and opens that again, unless it was made `of_shards`.
 
     An index has a line for each view. A view row is one line, and a pose row is the lines of one pose.
     """
 
-    _given: Opened | None = None
+    _given: tuple[Snapshot, Sequence[Shard]] | None = None
+    _schema: Schema | None = None
+    _flat: bool | None = None
     _revision: str | None = None  # A copy in another process must find the same version.
 
-    def __init__(self, source: Source, split: str, options: ReadOptions, opened: Opened | None = None) -> None:
+    def __init__(
+        self, source: Source, split: str, options: ReadOptions, given: tuple[Snapshot, Sequence[Shard]] | None = None
+    ) -> None:
         self.source = source
         self.split = split
         self.options = options
         self.by_pose = options.rows == "pose"
         self.views = options.chosen_views
-        if opened:
-            self._given = opened
-        self._revision = self.opened.revision
-        if self.opened.flat and self.by_pose:
+        self.skipped = 0  # The rows of the shards that `on_bad_files` left out.
+        if given:
+            self._given = given
+        self._revision = self.snapshot.revision
+        if self.flat and self.by_pose:
             raise UsageError(
                 f"rows='pose' needs folders such as pose_000012/ in the tars, and {source.label} has none."
             )
 
-    @lazy
-    def opened(self) -> Opened:
-        if self._given:
-            return self._given
-        shard_set = self._open_version()
-        skipper = Skipper(self.options.on_bad_files)
-        shards = readable(shard_set.split(self.split).shards, skipper, self.by_pose)
-        skipper.report()
-        return describe(shard_set, self.split, shards)._replace(skipped=skipper.rows)
+    @classmethod
+    def of_shards(cls, snapshot: Snapshot, split: str, options: ReadOptions, shards: Sequence[Shard]) -> "StoredRows":
+        return cls(snapshot.source, split, options, (snapshot, shards))
 
-    def _open_version(self) -> shard_sets.ShardSet:
+    @lazy
+    def snapshot(self) -> Snapshot:
+        return self._given[0] if self._given else self._open_version()
+
+    @lazy
+    def shards(self) -> Sequence[Shard]:
+        """The shards in row order."""
+        if self._given:
+            return list(map(self.snapshot.as_read, self._given[1]))
+        skipper = Skipper(self.options.on_bad_files)
+        shards = readable(self.snapshot.split(self.split).shards, skipper, self.by_pose)
+        skipper.report()
+        self.skipped = skipper.rows
+        return list(map(self.snapshot.as_read, shards))
+
+    @lazy
+    def schema(self) -> Schema:
+        """Rows of every split have the same columns. Without manifests, those come from the scanned shards."""
+        if self._schema is not None:
+            return self._schema
+        found = [takes.frame_schema(split.manifest.schema) for split in self.snapshot.splits.values() if split.manifest]
+        found = found or [shard.schema for shard in self.shards]
+        return found[0] if len(found) == 1 else schemas.merge(found)
+
+    @lazy
+    def flat(self) -> bool:
+        """Whether the tars hold samples, and no poses."""
+        if self._flat is not None:
+            return self._flat
+        shards = self.shards
+        for split in self.snapshot.filled.values():
+            if split.manifest:
+                return split.manifest.shards[0].pose_start is None
+        return bool(shards) and shards[0].pose_range is None
+
+    def _open_version(self) -> snapshots.Snapshot:
         if self._revision is None or self.source.hub:
-            return shard_sets.open_set(self.source)
+            return snapshots.open_snapshot(self.source)
         try:
-            return shard_sets.open_set(replace(self.source, revision=self._revision))
+            return snapshots.open_snapshot(replace(self.source, revision=self._revision))
         except RevisionError:
             raise ConflictError(
                 f"{self.source.label} has changed since this reader was made. Make a new reader."
             ) from None
 
     def with_shards(self, shards: Sequence[Shard], split: str | None = None) -> "StoredRows":
-        """A table with the same columns and options, of other shards of the set."""
-        return StoredRows(self.source, split or self.split, self.options, self.opened._replace(shards=shards))
+        """Return a table with the same columns and options, of other shards of the set."""
+        table = copy.copy(self)  # A copy has none of the lazy attributes.
+        table.split = split or self.split
+        table._given = self.snapshot, shards
+        table._schema, table._flat = self.schema, self.flat
+        return table
 
     def with_views(self) -> RowTable:
         """Without the rows that `views=` leaves out."""
         if self.views is None or (self.by_pose and not self.views.names):
             return self
-        load_indexes(self.opened.shards)
+        load_indexes(self.shards)
         kept: list[int] = []
-        for shard, start in zip(self.opened.shards, self._starts, strict=False):
+        for shard, start in zip(self.shards, self._starts, strict=False):
             for pose, span in enumerate(itertools.pairwise(shard.index.pose_starts)):
                 # Which rows a table has cannot change with the epoch, so view rows keep the first epoch's draw.
                 lines = self.views.among(shard.index, range(*span), epoch=0)
@@ -104,25 +145,32 @@ class StoredRows(RowTable):
                     kept.append(start + pose)
         return Subset(self, kept, UNNAMED)
 
-    @property
+    def without_drawn_views(self) -> RowTable:
+        if self.views is None or not self.views.count:
+            return self
+        table = copy.copy(self)
+        table.views, table.snapshot, table.shards = None, self.snapshot, self.shards
+        return table
+
+    @lazy
     def manifest(self) -> Manifest:
-        return self.opened.manifest
+        return self.snapshot.manifest_of(self.split)
 
     @property
     def kind(self) -> RowKind:
-        if self.opened.flat:
+        if self.flat:
             return RowKind.SAMPLE
         return RowKind.POSE if self.by_pose else RowKind.VIEW
 
     @property
     def fixed(self) -> tuple[str, ...]:
-        if self.opened.flat:
+        if self.flat:
             return ("key",)
         return "key", "pose_id", "views" if self.by_pose else "view"
 
     @lazy
     def _stored(self) -> dict[str, Column]:
-        return stored_columns(self.opened.schema, self.by_pose, self.options.decode, self.options.decoders)
+        return stored_columns(self.schema, self.by_pose, self.options.decode, self.options.decoders)
 
     @lazy
     def columns(self) -> Mapping[str, Column]:
@@ -138,7 +186,7 @@ class StoredRows(RowTable):
 
     @lazy
     def _starts(self) -> list[int]:
-        return [0, *itertools.accumulate(shard.count(self.by_pose) for shard in self.opened.shards)]
+        return [0, *itertools.accumulate(shard.count(self.by_pose) for shard in self.shards)]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -163,7 +211,7 @@ class StoredRows(RowTable):
     def locate(self, number: int, epoch: int, names: Names = None) -> Location:
         # This runs for every row that is read, so it calls as few functions as it can.
         shard_number = bisect.bisect_right(self._starts, number) - 1
-        shard = self.opened.shards[shard_number]
+        shard = self.shards[shard_number]
         index = shard.index
         line = number - self._starts[shard_number]
         lines: Sequence[int] = ()
@@ -200,7 +248,7 @@ class StoredRows(RowTable):
 
     def _first_line(self, number: int) -> tuple[Shard, int]:
         shard_number = bisect.bisect_right(self._starts, number) - 1
-        shard, within = self.opened.shards[shard_number], number - self._starts[shard_number]
+        shard, within = self.shards[shard_number], number - self._starts[shard_number]
         return shard, shard.index.pose_starts[within] if self.by_pose else within
 
     def identify(self, number: int) -> RowId:
@@ -223,7 +271,7 @@ class StoredRows(RowTable):
         return None if member == _ABSENT else Member(shard, member, column)
 
     def shard_of(self, number: int) -> Shard:
-        return self.opened.shards[bisect.bisect_right(self._starts, number) - 1]
+        return self.shards[bisect.bisect_right(self._starts, number) - 1]
 
     def shard_starts(self) -> np.ndarray:
         return np.array(self._starts)
@@ -231,13 +279,13 @@ class StoredRows(RowTable):
     @lazy
     def _pose_ranges(self) -> np.ndarray:
         """The lowest pose id of each shard, and the highest of each. The range of a flat tar is empty."""
-        ranges = [shard.pose_range or (0, -1) for shard in self.opened.shards]
+        ranges = [shard.pose_range or (0, -1) for shard in self.shards]
         return np.array(ranges, np.int64).reshape(-1, 2).T.copy()
 
     def rows_of_pose(self, pose_id: int) -> Sequence[int]:
         lowest, highest = self._pose_ranges
         for shard_number in np.flatnonzero((lowest <= pose_id) & (pose_id <= highest)).tolist():
-            shard, start = self.opened.shards[shard_number], self._starts[shard_number]
+            shard, start = self.shards[shard_number], self._starts[shard_number]
             pose = shard.pose_number(pose_id)
             if pose is None:
                 continue
@@ -252,9 +300,16 @@ class StoredRows(RowTable):
         values = self._of_each_line(field)
         return values[self._pose_starts[:-1]] if self.by_pose else values
 
+    def groups(self) -> Groups:
+        shards = [shard for shard in self.shards if isinstance(shard, FrameShard)]
+        load_indexes(shard.stored for shard in shards)
+        return (
+            Groups.joined([shard.groups(self.by_pose) for shard in shards]) if shards else Groups.of_images(len(self))
+        )
+
     def _of_each_line(self, field: str) -> np.ndarray:
         """The pose id or the view. One request to the table stands for those to many indexes."""
-        shards = self.opened.shards
+        shards = self.shards
         starts = [0, *itertools.accumulate(shard.count(False) for shard in shards)]
         values = np.empty(starts[-1], object if field == "view" else np.int64)
         is_known = np.zeros(starts[-1], bool)
@@ -278,7 +333,7 @@ class StoredRows(RowTable):
 
     @lazy
     def _lookup(self) -> TableLookup | None:
-        shards = self.opened.shards
+        shards = self.shards
         if self.manifest.table and shards and all(shard.entry for shard in shards):
             return TableLookup(shards, self.manifest.table)
         return None
@@ -308,9 +363,7 @@ class StoredRows(RowTable):
         return as_lists(of_lines(lines), sizes)
 
     def order(self) -> tuple[Any, ...]:
-        tars = [
-            shard.entry.sha256 if shard.entry else (shard.name, shard.index.names()) for shard in self.opened.shards
-        ]
+        tars = [shard.entry.sha256 if shard.entry else (shard.name, shard.index.names()) for shard in self.shards]
         return tars, self.options.rows, self.views, ()
 
     def choices(self) -> tuple[Any, ...]:
@@ -318,7 +371,7 @@ class StoredRows(RowTable):
 
     def content(self) -> tuple[Any, ...]:
         options = [getattr(self.options, name) for name in READ_OPTIONS]
-        return self.opened.identity, self.split, options, len(self), repr(self.manifest.geometry)
+        return self.snapshot.identity, self.split, options, len(self), repr(self.manifest.geometry)
 
 
 def _as_pose_keys(pose_ids: Run) -> Run:
@@ -328,19 +381,6 @@ def _as_pose_keys(pose_ids: Run) -> Run:
     return pose_ids._replace(field=pa.field("key", pa.string()), values=keys)
 
 
-def describe(shard_set: shard_sets.ShardSet, split: str | None, shards: Sequence[Shard]) -> Opened:
-    """Rows of every split have the same columns. Without manifests, those come from `shards`, which are scanned."""
-    manifests = [stored.manifest for stored in shard_set.splits.values() if stored.manifest]
-    all_schemas = [manifest.schema for manifest in manifests] or [shard.schema for shard in shards]
-    schema = all_schemas[0] if len(all_schemas) == 1 else schemas.merge(all_schemas)
-    first_entry = next((entry for manifest in manifests for entry in manifest.shards), None)
-    if first_entry:  # noqa: SIM108
-        flat = first_entry.pose_start is None
-    else:
-        flat = bool(shards) and shards[0].pose_range is None
-    return Opened(shards, schema, flat, shard_set.manifest_of(split), shard_set.identity, shard_set.revision)
-
-
 def readable(shards: Iterable[Shard], skipper: Skipper, by_pose: bool, deep: bool = False) -> list[Shard]:
     """The shards in row order, scanned if they have no index, and without those that the skipper leaves out."""
     kept = []
@@ -348,6 +388,8 @@ def readable(shards: Iterable[Shard], skipper: Skipper, by_pose: bool, deep: boo
         try:
             if isinstance(shard, ScannedShard):
                 shard.scan(deep)
+                if takes.COLUMN in shard.index.columns:
+                    shard.scan(deep=True)  # Only its content tells whether that file is a segment's.
             elif skipper.mode != "error" and shard.store.local:
                 shard.raw()  # This checks the tar's size.
                 _ = shard.index
@@ -356,6 +398,8 @@ def readable(shards: Iterable[Shard], skipper: Skipper, by_pose: bool, deep: boo
             skipper.skip_shard(error, shard, by_pose)
     if all(shard.entry for shard in kept):
         return kept
+    if len({bool(shard.index.segments) for shard in kept}) > 1:
+        raise NamingError(f"Only some tars beside {kept[0].label} hold takes. {takes.KEEP_APART}.")
     check_together({shard.label: [] if shard.index.flat else shard.index.pose_ids.tolist() for shard in kept})
     return sorted(kept, key=lambda shard: shard.pose_range or (0, 0))
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...errors import DamagedError, MissingError, SetupError, warn
 from ...format.manifest import CoveredShard, TablePart
+from ...format.schema import may_be_incomplete
 from ...shards.prefetch_pool import pool
 from ...shards.shard import Shard
 
@@ -108,8 +109,11 @@ class TableLookup:
             return []
         lacking: dict[int, bool] = {}  # By the id of a schema, which most shards share.
         for shard in self._shards:
-            if id(shard.schema) not in lacking:
-                lacking[id(shard.schema)] = column not in shard.schema or fields.lacks(shard.schema, name)
+            schema = shard.schema
+            if id(schema) not in lacking:
+                if column in schema and may_be_incomplete(schema[column]):
+                    return []  # A part of format 3 may have nulls for a field that such a schema does not list.
+                lacking[id(schema)] = column not in schema or fields.KnownFields(schema).lacks(name)
         return self._runs(name, [lacking[id(shard.schema)] for shard in self._shards], lines)
 
     def row_column(self, name: str, lines: Wanted) -> list[Run]:

@@ -1,4 +1,4 @@
-"""Which arrays of a view are pictures, and the colours in which sheets and the viewer show them."""
+"""Which arrays of a view are images, and the colours in which sheets and the viewer show them."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -19,11 +19,11 @@ _MOST_CLASSES = 32
 _BACKDROP = 0.85  # The grey behind transparent pixels.
 
 
-def pictures_of(view: View, columns: Iterable[str]) -> dict[str, np.ndarray]:
-    """With the photograph first. Arrays with another role, such as the keypoints of ten people, are no pictures."""
+def images_of(view: View, columns: Iterable[str]) -> dict[str, np.ndarray]:
+    """With the photograph first. Arrays with another role, such as the keypoints of ten people, are no images."""
     role_of = {path.dotted: role for role, paths in view.roles.field_paths.items() for path in paths}
-    arrays = dict(_picture_arrays({column: view.row[column] for column in columns}))
-    names = [name for name in arrays if roles.of(role_of.get(name, "image")).is_picture]
+    arrays = dict(_image_arrays({column: view.row[column] for column in columns}))
+    names = [name for name in arrays if roles.of(role_of.get(name, "image")).is_image]
 
     def rank(name: str) -> tuple[bool, bool, bool, str]:
         is_coloured = arrays[name].ndim > 2 and arrays[name].dtype == np.uint8
@@ -32,11 +32,11 @@ def pictures_of(view: View, columns: Iterable[str]) -> dict[str, np.ndarray]:
     return {name: arrays[name] for name in sorted(names, key=rank)}
 
 
-def _picture_arrays(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
-    """The arrays of a row that can be seen. Inside an npz, small arrays are cameras and keypoints, not pictures."""
+def _image_arrays(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """The arrays of a row that can be seen. Inside an npz, small arrays are cameras and keypoints, not images."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _picture_arrays(item, f"{name}.{key}" if name else str(key))
+            yield from _image_arrays(item, f"{name}.{key}" if name else str(key))
     elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size:
         array = value[..., 0] if value.ndim > 2 and value.shape[-1] == 1 else value
         has_channels = array.ndim in (3, 4) and array.shape[-1] <= 4
@@ -47,7 +47,7 @@ def _picture_arrays(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarra
 
 
 def is_clip(array: np.ndarray) -> bool:
-    """Whether a picture's first axis counts frames."""
+    """Whether an image's first axis counts frames."""
     return array.ndim == 4 or (array.ndim == 3 and array.shape[-1] > 4)
 
 
@@ -74,7 +74,7 @@ def span_of(arrays: Iterable[np.ndarray]) -> Span:
 
 
 def colours(name: str, array: np.ndarray, span: Span | None = None) -> np.ndarray:
-    """A picture as 8-bit RGB: a photograph as it is, a mask in distinct colours, and anything else on a ramp."""
+    """An image as 8-bit RGB: a photograph as it is, a mask in distinct colours, and anything else on a ramp."""
     if array.dtype == np.uint8 and array.shape[2:] == (3,):
         return array
     low, high = span or span_of([array])

@@ -13,8 +13,7 @@ from ..rows import bindings
 from ..rows.keys import Keys, listed
 from ..rows.row_table import RowTable
 from ..views import View, read_views
-from . import colors as pictures
-from . import overlays
+from . import colors, overlays
 from .colors import Span
 from .overlays import Overlay
 
@@ -46,7 +45,8 @@ def show(
     if not isinstance(tile_size, (int, np.integer)) or tile_size not in _TILE_SIZES:
         raise UsageError(f"A tile has {_TILE_SIZES[0]} to {_TILE_SIZES[-1]:,} pixels a side, not {tile_size!r}.")
     bound = bindings.bindings(table)
-    views_by_pose = (list(read_views(table, numbers, bound, epoch)) for numbers in _rows_by_pose(table, poses))
+    rows_by_pose = _rows_by_pose(table, poses)
+    views_by_pose = (list(read_views(table, rows, bound, epoch, None, bindings.as_photo)) for rows in rows_by_pose)
     blocks = (_block(table, views, keypoints, tile_size) for views in views_by_pose)
     wanted, files, count = None, [], 0
     for count, sheet in enumerate(_pages(blocks), 1):
@@ -134,7 +134,7 @@ def _labels(table: RowTable, views: Sequence[View], keypoints: str | None) -> li
 def _block(table: RowTable, all_views: Sequence[View], keypoints: str | None, tile_size: int) -> Image.Image:
     """The tiles of one pose."""
     views = all_views[:_MOST_VIEWS]
-    by_view = [pictures.pictures_of(view, table.columns) for view in views]
+    by_view = [colors.images_of(view, table.columns) for view in views]
     names = list(dict.fromkeys(name for arrays in sorted(by_view, key=len, reverse=True) for name in arrays))
     if not names:
         raise UsageError(f"{views[0].row['key']} has no image, depth map, mask or clip to show.")
@@ -142,7 +142,7 @@ def _block(table: RowTable, all_views: Sequence[View], keypoints: str | None, ti
     lines = []
     for name in names:
         arrays = [of_view.get(name) for of_view in by_view]
-        span = pictures.span_of(array for array in arrays if array is not None)
+        span = colors.span_of(array for array in arrays if array is not None)
         on_top = labels if name == names[0] else [None] * len(views)
         lines.append([_tile(name, array, span, drawn, tile_size) for array, drawn in zip(arrays, on_top, strict=True)])
     title = _title(views, len(all_views))
@@ -196,10 +196,10 @@ def _tile(name: str, array: np.ndarray | None, span: Span, labels: _Labels | Non
         tile = Image.new("RGB", (size, size // 2), _EMPTY)
         ImageDraw.Draw(tile).text((_GAP, _GAP), "no file", _INK, _FONT)
         return tile
-    if pictures.is_clip(array):
+    if colors.is_clip(array):
         return _strip(name, array, span, labels, size)
     scale = size / max(array.shape[:2])
-    tile = pictures.resized(name, array, scale, span)
+    tile = colors.resized(name, array, scale, span)
     if labels:
         overlays.paint(tile, scale, Overlay.of(*labels))
     return tile

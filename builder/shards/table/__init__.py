@@ -1,1 +1,1 @@
-"""The table of small fields: Parquet files that answer queries without a tar."""
+"""The metadata table: the small fields of all rows as Parquet files."""

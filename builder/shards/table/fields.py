@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
-from ...codecs.fields import MOST_FIELDS, PICKLE
+from ...codecs.fields import PICKLE
 from ...codecs.registry import codec_for
 from ...format import schema as schemas
 from ...format.schema import Schema
@@ -43,21 +44,25 @@ def _small_paths(column: schemas.Column) -> Iterator[str]:
     return (path for path in is_small if is_small[path])
 
 
-def lacks(schema: Schema, name: str) -> bool:
-    """Whether it is certain that no row has a value for this field."""
-    for column_name, column in schema.items():
-        if name == column_name:
-            return False
-        if name.startswith(column_name + ".") and _may_have(column, name[len(column_name) + 1 :]):
-            return False
-    return True
+class KnownFields:
+    """Tells from the schema of a shard which fields none of its rows can have."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._names = set(schema)
+        self._open_columns = []  # Those whose files may hold anything.
+        for name, column in schema.items():
+            if (
+                schemas.may_be_incomplete(column)
+                or any(map(_is_opaque, column["fields"]))
+                or "pyd" in column["endings"]
+            ):
+                self._open_columns.append(name + ".")
+            for field in column["fields"]:
+                self._names.add(".".join([name, *(key for key in field["path"] if key is not None)]))
+
+    def lacks(self, name: str) -> bool:
+        return name not in self._names and not name.startswith(tuple(self._open_columns))
 
 
-def _may_have(column: schemas.Column, path: str) -> bool:
-    if len(column["fields"]) >= MOST_FIELDS:
-        return True
-    for field in column["fields"]:
-        is_opaque = field["dtype"] in ("object", "exr", schemas.UNREADABLE) or len(field["path"]) > _DEEPEST_PATH
-        if is_opaque or ".".join(map(str, field["path"])) == path:
-            return True
-    return False
+def _is_opaque(field: dict[str, Any]) -> bool:
+    return field["dtype"] in ("object", "exr", schemas.UNREADABLE) or len(field["path"]) > _DEEPEST_PATH

@@ -61,35 +61,37 @@ def dumps(shards: Sequence[ShardRows]) -> tuple[TablePart, bytes]:
 
 
 def _concatenated(shards: Sequence[ShardRows]) -> pa.Table:
-    names = dict.fromkeys(name for shard in shards for name in shard.rows.column_names)
-    kept_fields = []
+    """Join the rows of the shards, without the fields that one column cannot hold for all of them."""
+    by_name = [dict(zip(shard.rows.column_names, shard.rows.columns, strict=True)) for shard in shards]
+    kept_fields = _common_fields(shards)
     columns = []
-    for name in names:
-        field = _field_of_all(shards, name)
-        if field is None:
-            continue
+    for field in kept_fields:
         chunks = []
-        for shard in shards:
-            if name in shard.rows.column_names and not pa.types.is_null(shard.rows[name].type):
-                chunks += shard.rows[name].cast(field.type).chunks
-            else:
+        for shard, own in zip(shards, by_name, strict=True):
+            column = own.get(field.name)
+            if column is None or pa.types.is_null(column.type):
                 chunks.append(pa.nulls(len(shard.rows), field.type))
-        kept_fields.append(field)
+            elif column.type == field.type:
+                chunks += column.chunks
+            else:  # Its lists are empty. pyarrow cannot cast all such lists.
+                chunks.append(pa.array(column.to_pylist(), field.type))
         columns.append(pa.chunked_array(chunks, field.type))
     return pa.Table.from_arrays(columns, schema=pa.schema(kept_fields))
 
 
-def _field_of_all(shards: Sequence[ShardRows], name: str) -> pa.Field | None:
-    """None if the shards hold this field in different types, or if one has values that its rows leave out."""
-    common: pa.Field | None = pa.field(name, pa.null())
+def _common_fields(shards: Sequence[ShardRows]) -> list[pa.Field]:
+    """Leave a field out if the shards hold it in different types, or if one has values that its rows leave out."""
+    common: dict[str, pa.Field | None] = {}
     for shard in shards:
-        if name in shard.rows.column_names:
-            common = values.common_field(common, shard.rows.schema.field(name))
-        elif not fields.lacks(shard.entry.schema, name):
-            common = None
-        if common is None:
-            return None
-    return common
+        for field in shard.rows.schema:
+            known = common.get(field.name, field)
+            common[field.name] = None if known is None else values.common_field(known, field)
+    for shard in shards:
+        absent = common.keys() - set(shard.rows.column_names)
+        if absent:
+            known_fields = fields.KnownFields(shard.entry.as_read().schema)
+            common |= {name: None for name in absent if not known_fields.lacks(name)}
+    return [field for field in common.values() if field is not None]
 
 
 def _column_spans(metadata: pq.FileMetaData) -> dict[str, tuple[int, int]]:

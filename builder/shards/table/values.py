@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 MOST_BYTES = 4096  # Of one value.
+_DEEPEST_LIST = 16  # Arrow refuses types that are nested much deeper.
 _ARRAYS = {b"pose_shards": b"ndarray"}  # Marks a column whose values are numpy arrays, and not Python's own values.
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
@@ -52,13 +53,16 @@ def to_column(name: str, values: Sequence[Any]) -> tuple[pa.Field, pa.Array] | N
         return None
 
 
-def _plain_type(present: list[Any]) -> pa.DataType | None:
+def _plain_type(present: list[Any], depth: int = 0) -> pa.DataType | None:
     types = set(map(type, present))
     if not types:
         return pa.null()
-    if types == {list}:
-        inner = _plain_type([item for item in itertools.chain.from_iterable(present) if item is not None])
-        return None if inner is None else pa.list_(inner)
+    if types == {list} and depth < _DEEPEST_LIST:
+        items = list(itertools.chain.from_iterable(present))
+        inner = _plain_type([item for item in items if item is not None], depth + 1)
+        if inner is None or (items and pa.types.is_null(inner)):
+            return None  # Parquet cannot give back a list of nothing but nulls.
+        return pa.list_(inner)
     return _SCALARS.get(types.pop()) if len(types) == 1 else None
 
 
@@ -66,7 +70,13 @@ def _array_column(arrays: list[np.ndarray]) -> pa.Array | None:
     """The first axis is a list, whose length may differ from row to row. The others are lists of a fixed size."""
     first = arrays[0]
     dtype, inner_shape = first.dtype, first.shape[1:]
-    if dtype.kind not in "biuf" or dtype.itemsize > 8 or not dtype.isnative or 0 in inner_shape:
+    if (
+        dtype.kind not in "biuf"
+        or dtype.itemsize > 8
+        or not dtype.isnative
+        or 0 in inner_shape
+        or first.ndim > _DEEPEST_LIST
+    ):
         return None
     if any(array.dtype != dtype or array.ndim != first.ndim or array.shape[1:] != inner_shape for array in arrays):
         return None

@@ -5,27 +5,31 @@ A flag is spelled as the library's keyword is, and a command's function gets eac
 
 import argparse
 import contextlib
+import dataclasses
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import quote
 
-from ...errors import TransferError, UsageError
+import yaml
+
+from ... import text_files
+from ...convert.importing import read_text
+from ...convert.tables import folded
+from ...errors import DecodeError, TransferError, UsageError, logger
+from ...geometry.declaration import CHOICES, Geometry
+from ...storage.local import PathLike
 
 MOST_IN_A_RANGE = 10**7
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes --poses_per_shard for --poses-per-shard, and guesses no flag from its start."""
+    """A parser that guesses no flag from its start."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
     def flag(self, name: str, text: str, **options: Any) -> None:
         self.add_argument(name, help=text, **options)
-        if "-" in name[2:]:
-            self.add_argument("--" + name[2:].replace("-", "_"), help=argparse.SUPPRESS, **options)
 
     def switch(self, name: str, text: str) -> None:
         self.flag(name, text, action="store_true")
@@ -54,17 +58,32 @@ def add_scheduler(parser: Parser) -> None:
     parser.flag("--scheduler", "run on this Dask cluster, which shares the file system", metavar="ADDRESS")
 
 
-def add_writing(parser: Parser, layout: str = "tree", split: str | None = "train") -> None:
+def add_writing(
+    parser: Parser, layout: str = "webdataset on the Hub and tree elsewhere", split: str | None = "train"
+) -> None:
     parser.flag("--poses-per-shard", "default: as stored, or else 500", type=int, metavar="N")
     parser.flag("--layout", f"default: as stored, or else {layout}", choices=("tree", "webdataset"))
     parser.flag("--split", f"default: {split or 'as the files are named'}", default=split)
-    parser.switch("--replace", "replace poses that are there with other content")
+    parser.switch("--replace", "replace poses that are there with other content, and bring removed ones back")
     add_workers(parser)
 
 
 def add_taken_ids(parser: Parser) -> None:
     parser.switch("--update", "add or replace single files of poses that are there, and keep the rest")
     parser.switch("--renumber", "give free ids to poses whose ids are taken")
+
+
+def add_visibility(parser: Parser) -> None:
+    group = parser.add_mutually_exclusive_group()
+    text = "refuse a repo that is public; a new one is private in any case"
+    group.add_argument("--private", help=text, action="store_const", const=True)
+    group.add_argument("--public", help="make a new repo public", action="store_const", const=False, dest="private")
+    parser.switch("--allow-gps", "write photos with a GPS position to a public repo")
+
+
+def add_exif(parser: Parser) -> None:
+    text = "whether the labels of photos with an EXIF orientation were made on the upright or the stored pixels"
+    parser.flag("--exif", text, choices=("upright", "stored"))
 
 
 def add_token(parser: Parser) -> None:
@@ -93,21 +112,6 @@ def located(source: str, options: dict[str, Any]) -> Any:
     return locate(source, options.pop("revision"), options.pop("token"))
 
 
-def destination_of(source: str, revision: str | None) -> str:
-    """The destination that holds the same set as a source. On the Hub, `revision` is its branch."""
-    from ...storage.source import hub_address, is_hub_id
-    from ...write.targets.destinations import target_at
-
-    dest = f"hf://datasets/{source}" if is_hub_id(source) else source
-    address = hub_address(dest)
-    if revision and address:
-        dest = f"hf://datasets/{address.repo_id}@{quote(revision, safe='')}/{address.path}"
-    elif revision:
-        raise UsageError("Only the latest version can be changed. Leave out --revision.")
-    target_at(dest)  # It refuses a place that cannot be written to.
-    return dest
-
-
 def add_json(parser: Parser) -> None:
     parser.flag("--json", "print JSON", action="store_true", dest="as_json")
 
@@ -118,7 +122,6 @@ def add_geometry(parser: Parser) -> None:
 
 def geometry_in(file: str | None) -> Any:
     """The geometry that --geometry names, or None."""
-    from ...convert.geometry_file import read
 
     return read(file) if file else None
 
@@ -178,4 +181,43 @@ def print_report(dest: str, report: Any, dry_run: bool) -> None:
     print(report if dry_run else f"{dest}: {report}")
     advice = size_advice(report)
     if advice:
-        print(f"Note: {advice}", file=sys.stderr)
+        logger.info("%s", advice)
+
+
+def read(path: PathLike) -> Geometry:
+    """Keys and conventions may be in any letter case. Every scalar is read as text, so a joint may be called `no`."""
+    try:
+        node = text_files.compose_yaml(read_text(path), yaml.BaseLoader)
+        if not isinstance(node, yaml.MappingNode):
+            raise UsageError("it needs a line for each role, such as `K: npz.K`.")
+        names = {folded(field.name): field.name for field in dataclasses.fields(Geometry)}
+        values = {}
+        for key, value in node.value:
+            name = names.get(folded(str(key.value)), str(key.value))
+            if name in values:
+                raise UsageError(f"{name} is there twice. Remove line {key.start_mark.line + 1}, or the other.")
+            values[name] = _typed(name, yaml.BaseLoader("").construct_document(value))
+        return Geometry.from_dict(values)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
+    except (UsageError, DecodeError) as error:
+        raise UsageError(str(error) if str(path) in str(error) else f"In {path}, {error}") from None
+
+
+def _typed(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_typed(name, item) for item in value]
+    if isinstance(value, dict):
+        return {key: _typed(name, item) for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    if value in ("", "~", "null", "Null", "NULL", "None") and name != "joints":
+        return None
+    with contextlib.suppress(ValueError):
+        if name in ("pixel_center", "depth_scale", "tolerance"):
+            return float(value)
+        if name in ("bones", "flip_pairs", "pairs", "body_root"):
+            return int(value)
+    if name in ("row_vectors", "tracks"):
+        return {"true": True, "yes": True, "false": False, "no": False}.get(value.lower(), value)
+    return folded(value) if name in CHOICES and name != "pixel_center" else value

@@ -3,16 +3,18 @@
 import argparse
 import contextlib
 import io
+import logging
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TextIO
 
 from ... import __version__
-from ...errors import ShardError, ShardWarning, UsageError
-from . import convert_commands, geometry_commands, hub_commands, read_commands, view_commands, write_commands
+from ...errors import ShardError, ShardWarning, UsageError, logger
+from ...storage.address import without_passwords
+from . import convert_commands, read_commands, write_commands
 from .flags import Parser
 
 
@@ -30,7 +32,7 @@ def command_parser() -> Parser:
         command.set_defaults(run=function)
         return command
 
-    for module in (write_commands, hub_commands, read_commands, geometry_commands, view_commands, convert_commands):
+    for module in (write_commands, read_commands, convert_commands):
         module.add_commands(add_command)
     return parser
 
@@ -49,7 +51,7 @@ def _run(args: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     flags = vars(args)
     run = flags.pop("run")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _logging_to_stderr():
         warnings.simplefilter("default", ShardWarning)
         warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}")
         try:
@@ -76,18 +78,33 @@ def _run(args: argparse.Namespace) -> int:
             return 1
 
 
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    handler = logging.StreamHandler(_Escaping(sys.stderr))
+    handler.setFormatter(logging.Formatter("Note: %(message)s"))
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
 def _say(text: str) -> None:
     print(text, file=_Escaping(sys.stderr))
 
 
 class _Escaping(io.StringIO):
-    """A file's name must not be able to steer the terminal."""
+    """A file's name must not be able to steer the terminal, and a URL's password must not reach a log."""
 
     def __init__(self, file: TextIO) -> None:
         super().__init__()
         self._file = file
 
     def write(self, text: str) -> int:
+        text = without_passwords(text)
         return self._file.write(
             re.sub(
                 r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda found: ascii(found[0])[1:-1], text

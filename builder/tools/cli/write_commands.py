@@ -1,9 +1,10 @@
 """The commands that write or change a set."""
 
 import argparse
+import dataclasses
 from typing import Any
 
-from ...errors import UsageError, counted
+from ...errors import UsageError, at_least, counted
 from . import flags
 from .flags import AddCommand, Parser
 
@@ -12,11 +13,13 @@ def add_commands(add_command: AddCommand) -> None:
     parser = add_command(demo, "Draw a small animal from several cameras, and pack it.")
     parser.add_argument("dest", nargs="?", default="data", help="default: data")
     parser.flag("--poses", "default: 24", type=int, default=24, metavar="N")
+    parser.switch("--recording", "write videos, a calibration and tracks for import-capture, and no shards")
 
     parser = add_command(pack, "Pack renders, or other shards, into shards.")
     parser.add_argument("src", help="a folder of pose_N/{modality}/{file}, or a shard set")
     flags.add_destination(parser)
     add_packing(parser)
+    flags.add_visibility(parser)
     text = "make the table of small fields; default: only for a new remote set"
     parser.add_argument("--table", help=text, action=argparse.BooleanOptionalAction)
     parser.switch("--dry-run", "show the matches, orphans, gaps and shards, and write nothing")
@@ -46,8 +49,10 @@ def add_commands(add_command: AddCommand) -> None:
     flags.add_destination(parser)
     parser.add_argument("revision", help="a tag or a revision")
 
+    _add_publishing_commands(add_command)
 
-def add_packing(parser: Parser, layout: str = "tree") -> None:
+
+def add_packing(parser: Parser, layout: str = "webdataset on the Hub and tree elsewhere") -> None:
     flags.add_writing(parser, layout)
     parser.flag("--modalities", "pack only these", nargs="+", action="extend", metavar="NAME")
     example = "rgb='{pose}/{view}.png'"
@@ -55,6 +60,8 @@ def add_packing(parser: Parser, layout: str = "tree") -> None:
     flags.add_taken_ids(parser)
     text = "of shards, pack only these rows; a value may be a range, as in pose_id=0-9; repeat a field for several"
     parser.pairs("--where", text, "FIELD=VALUE", "npz.species=dog")
+    parser.switch("--skip-unmatched", "leave out files that look like poses, and that no pose has")
+    flags.add_exif(parser)
     flags.add_scheduler(parser)
 
 
@@ -76,10 +83,16 @@ def pack_options(
     return options | {"modalities": flags.name_list(modalities), "pattern": templates or None, "where": conditions}
 
 
-def demo(dest: str, poses: int) -> None:
+def demo(dest: str, poses: int, recording: bool) -> None:
     from ..demo import write_demo
+    from ..demo_recording import write_recording
 
-    print(f"{dest}: {write_demo(dest, poses)}")
+    if not recording:
+        print(f"{dest}: {write_demo(dest, poses)}")
+        return
+    at_least("--poses", poses, 1)
+    write_recording(dest, poses)
+    print(f"{dest}: four cameras with {counted(poses, 'frame')} each. Next: pose-shards import-capture {dest} SHARDS")
 
 
 def pack(src: str, dest: str, scheduler: str | None, dry_run: bool, **options: Any) -> None:
@@ -92,7 +105,7 @@ def pack(src: str, dest: str, scheduler: str | None, dry_run: bool, **options: A
 
 
 def remove(dest: str, poses: list[str] | None, columns: list[str] | None, dry_run: bool, **options: Any) -> None:
-    from ...write.removing import remove
+    from ...write.edits import remove
 
     report = remove(
         dest, flags.pose_list(poses), flags.name_list(columns), **options, dry_run=dry_run, progress=not dry_run
@@ -101,7 +114,7 @@ def remove(dest: str, poses: list[str] | None, columns: list[str] | None, dry_ru
 
 
 def index(dest: str, **options: Any) -> None:
-    from ...write.indexing import index
+    from ...write.edits import index
 
     print(f"{dest}: indexed {counted(index(dest, **options, progress=True), 'shard')}.")
 
@@ -123,3 +136,47 @@ def restore(dest: str, revision: str, token: str | None) -> None:
     from ...write.versioning import restore
 
     print(f"{dest}: restored {revision}. Its revision is now {restore(dest, revision, token=token)}.")
+
+
+def _add_publishing_commands(add_command: AddCommand) -> None:
+    parser = add_command(publish, "Make a set on the Hugging Face Hub, or in a bucket, equal to a folder of shards.")
+    parser.add_argument("folder")
+    _add_publishing(parser)
+    parser.switch("--replace", "also undo what was changed or removed on the remote set, where the folder differs")
+    parser.flag("--layout", "default: as stored there, or else webdataset on the Hub", choices=("tree", "webdataset"))
+
+    parser = add_command(pack_and_upload, "Pack renders and add them to a set on the Hugging Face Hub or in a bucket.")
+    parser.add_argument("src", help="a folder of pose_N/{modality}/{file}")
+    _add_publishing(parser)
+    add_packing(parser, "webdataset")
+    parser.flag("--shard-dir", "pack into this folder, and publish that; default: keep no local copy")
+
+
+def _add_publishing(parser: Parser) -> None:
+    parser.add_argument("repo_id", help="user/name, or s3://bucket/prefix")
+    flags.add_visibility(parser)
+    parser.flag("--revision", "the branch; default: main")
+    parser.flag("--license", "the Hub's id of the licence, such as cc-by-4.0")
+    parser.switch("--script-branch", "also publish the loading script for datasets 3.x, on the branch `script`")
+    parser.switch("--delete-missing", "drop poses that are on the Hub and not here")
+    parser.flag("--no-table", "make no table of small fields", action="store_false", dest="table")
+    parser.switch("--dry-run", "show what would be packed and sent, and write nothing")
+    flags.add_token(parser)
+
+
+def publish(folder: str, **options: Any) -> None:
+    from ...write.publish import publish
+
+    print(publish(folder, **options, progress=True))
+
+
+def pack_and_upload(src: str, shard_dir: str | None, scheduler: str | None, **options: Any) -> None:
+    from ..pack_and_upload import Publishing, pack_and_upload
+
+    how = Publishing(**{field.name: options.pop(field.name) for field in dataclasses.fields(Publishing)})
+    options = pack_options(**options)
+    with flags.executor_at(scheduler) as executor:
+        packed, published = pack_and_upload(src, shard_dir, how, options | {"executor": executor})
+    flags.print_report(shard_dir or how.repo_id, packed, how.dry_run)
+    if published:
+        print(published)

@@ -1,1 +1,1 @@
-"""Pictures of a set: contact sheets and the 3D viewer."""
+"""The viewer in the browser."""

@@ -11,20 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import SetupError, ShardError, UsageError
-from ...geometry.check import faults
+from ...errors import SetupError, ShardError, UsageError, counted
 from ...geometry.declaration import Geometry
 from ...lazy import lazy
-from ...read import fetching, scanning
+from ...read import scanning
 from ...read.rows import bindings
 from ...read.rows.bindings import ImageReader
-from ...read.rows.options import ReadOptions
-from ...read.rows.row_table import RowTable, Subset
-from ...read.rows.skipping import Skipper
-from ...read.rows.stored_rows import StoredRows, describe, readable
+from ...read.rows.options import ReadOptions, Skipper
+from ...read.rows.row_table import RowTable, Subset, name_checksum
+from ...read.rows.stored_rows import StoredRows, readable
 from ...read.views import View, read_views
+from ...shards.indexing import checksum
+from ...shards.prefetch_pool import load_indexes
 from ...shards.shard import DATA_FAULTS
-from ...shards.shard_set import ShardSet
+from ...shards.snapshot import Snapshot
 from .. import check
 
 EPOCH = 0  # Stored view rows are the same in every epoch.
@@ -33,7 +33,7 @@ _ID = re.compile(r"(?:pose_)?([0-9]{1,18})", re.IGNORECASE)
 _KEY = re.compile(r"pose_([0-9]{1,18})/(.+)", re.IGNORECASE)
 _FILE_NAME_FIELDS = ("coco.image.file_name", "meta.file_name")
 _ROWS_FOR_A_PROPOSAL = 32
-_BREAKING_FAULTS = ("shapes", "NaNs")
+_BREAKING_FAULTS = ("shapes", "NaNs", "cameras")
 
 
 class Damage(Skipper):
@@ -56,7 +56,7 @@ class Verdict(NamedTuple):
 
     number: int
     name: str
-    error: float | None  # The largest reprojection error, in pixels.
+    error: float | None  # The reprojection error, in pixels.
     faults: list[str]
     is_broken: bool  # It has a damaged file, or labels that cannot be measured.
     was_checked: bool
@@ -72,14 +72,29 @@ class Match(NamedTuple):
     note: str = ""  # What the user should know if this is not simply the pose that was asked for.
 
 
+class Order(NamedTuple):
+    """What the worst poses are."""
+
+    field: str | None = None  # Those with the highest value in this field. None for those that fail the check.
+    lowest: bool = False  # Those with the lowest value instead.
+
+
 class Ranking(NamedTuple):
     positions: list[int]
-    checked_views: int
+    text: str  # How it was made, for the page.
+    worst: dict[int, tuple[int, float]]  # For a field: each position's worst row, and the value there.
 
 
-def open_split(shard_set: ShardSet, split: str, damage: Damage) -> RowTable:
-    shards = readable(shard_set.split(split).shards, damage, by_pose=False)
-    return StoredRows(shard_set.source, split, ReadOptions(), describe(shard_set, split, shards))
+class FrameRun(NamedTuple):
+    """Poses that follow each other as the frames of one sequence."""
+
+    positions: range
+    first_frame: int
+
+
+def open_split(snapshot: Snapshot, split: str, damage: Damage) -> RowTable:
+    shards = readable(snapshot.split(split).shards, damage, by_pose=False)
+    return StoredRows.of_shards(snapshot, split, ReadOptions(), shards)
 
 
 class Catalog:
@@ -94,12 +109,13 @@ class Catalog:
         self.table = table
         self.damage = damage
         self._tolerance = tolerance
-        self._shards = table.sets[0].opened.shards
+        self._shards = table.sets[0].shards
         self._first_rows = table.shard_starts().tolist()
         self._first_poses = [0, *itertools.accumulate(shard.count(table.has_poses) for shard in self._shards)]
         self.is_proposed = geometry is None and not table.geometry
         self._given = self._proposal() if self.is_proposed else geometry
         self._bindings = bindings.bindings(table, self._given)
+        self._run: FrameRun | None = None
 
     def _proposal(self) -> Geometry:
         """From a sample of all rows, or if one of those is damaged, from the first sound ones."""
@@ -140,7 +156,7 @@ class Catalog:
 
     def views(self, numbers: Sequence[int]) -> list[tuple[View | None, list[str]]]:
         """For each row, its view with None for each file that cannot be read, and the reasons for those."""
-        return list(self._read(numbers, self._bindings))
+        return list(self._read(numbers, self._bindings, read_image=bindings.as_photo))
 
     def _read(
         self,
@@ -191,11 +207,12 @@ class Catalog:
             if view is None:
                 yield Verdict(number, "", None, reasons, is_broken=True, was_checked=False)
                 continue
-            _, offsets, by_title = next(findings)
+            finding = next(findings)
+            by_title = finding.faults
             yield Verdict(
                 number,
                 self.view_name(number),
-                error=faults.largest(offsets),
+                error=finding.error,
                 faults=[*reasons, *filter(None, by_title.values())],
                 is_broken=bool(reasons) or any(map(by_title.get, _BREAKING_FAULTS)),
                 was_checked=len(by_title) > 1,
@@ -203,7 +220,7 @@ class Catalog:
 
     def _readable_positions(self) -> Iterator[range]:
         """The positions in each shard whose index can be read."""
-        fetching.load_indexes(self._shards)
+        load_indexes(self._shards)
         for shard, span in zip(self._shards, itertools.pairwise(self._first_poses), strict=True):
             try:
                 _ = shard.index
@@ -212,8 +229,28 @@ class Catalog:
             else:
                 yield range(*span)
 
-    def ranking(self, on_progress: Callable[[int], None]) -> Ranking:
-        """Poses by their worst view. Those that cannot be read come first. `on_progress` gets the rows so far."""
+    def ranking(self, order: Order, on_progress: Callable[[int], None]) -> Ranking:
+        """Poses by their worst view. `on_progress` gets the rows that have been checked so far."""
+        return self._by_field(order.field, order.lowest) if order.field else self._by_check(on_progress)
+
+    def _by_field(self, field: str, lowest: bool) -> Ranking:
+        """An array, such as an error for each joint, counts with its worst number. Poses with none come last."""
+        sign = -1 if lowest else 1
+        numbers, columns = scanning.values(self.table, [field], EPOCH, self.damage)
+        of_row = {}
+        for number, value in zip(numbers.tolist(), columns[field], strict=True):
+            if is_numeric(value) and not np.isnan(value).all():
+                of_row[number] = sign * float(np.nanmax(sign * np.asarray(value, float)))
+        positions, first_rows = self._first_row_of_each_pose()
+        worst: dict[int, tuple[int, float]] = {}
+        for number in sorted(of_row, key=lambda number: -sign * of_row[number]):
+            worst.setdefault(positions[bisect.bisect_right(first_rows, number) - 1], (number, of_row[number]))
+        rest = [position for position in range(len(self)) if position not in worst]
+        text = f"{'Lowest' if lowest else 'Highest'} {field} first, in {counted(len(of_row), 'view')}."
+        return Ranking([*worst, *rest], text, worst)
+
+    def _by_check(self, on_progress: Callable[[int], None]) -> Ranking:
+        """Poses that cannot be read come first."""
         worst = [(True, True, math.inf, 0)] * len(self)
         checked_views = done = 0
         for positions in self._readable_positions():
@@ -225,7 +262,30 @@ class Catalog:
                 checked_views += sum(1 for verdict in of_pose if verdict.was_checked)
                 done += len(of_pose)
                 on_progress(done)
-        return Ranking(sorted(range(len(self)), key=worst.__getitem__, reverse=True), checked_views)
+        text = f"Worst first, by a check of {counted(checked_views, 'view')}."
+        if not checked_views:
+            text = "The geometry has nothing to check, so only damaged poses come first."
+        return Ranking(sorted(range(len(self)), key=worst.__getitem__, reverse=True), text, {})
+
+    def frame_run(self, position: int, name: str) -> FrameRun | None:
+        """Return the frames around the pose with this name, if it is one like walk/7. It reads few names."""
+        sequence, frame = scanning.part_of_name(name, "sequence"), scanning.part_of_name(name, "frame")
+        if not isinstance(frame, int):
+            return None
+
+        def is_in_run(other: int) -> bool:
+            with contextlib.suppress(*DATA_FAULTS):
+                member = self.table.name_of(self.rows(other)[0])
+                own = member.shard.read(member.number).decode(errors="replace") if member else ""
+                parts = scanning.part_of_name(own, "sequence"), scanning.part_of_name(own, "frame")
+                return parts == (sequence, frame + other - position)
+            return False
+
+        if self._run is None or position not in self._run.positions:
+            start = bisect.bisect_left(range(position), True, max(0, position - frame), key=is_in_run)
+            stop = bisect.bisect_left(range(len(self)), True, position, key=lambda other: not is_in_run(other))
+            self._run = FrameRun(range(start, stop), frame + start - position)
+        return self._run if len(self._run.positions) > 1 else None
 
     def _first_row_of_each_pose(self) -> tuple[Sequence[int], list[int]]:
         """Positions and their rows. A table of small fields spares loading the index of every shard."""
@@ -265,7 +325,7 @@ class Catalog:
         """The pose with this name, key or id. Failing that, the next after `after` whose name has it as whole words."""
         key, as_id = _KEY.fullmatch(text), _ID.fullmatch(text)
         by_id = self._of_id(int(as_id[1])) if as_id else None
-        named = self._next_named(lambda name: name == text, after)
+        named = self._exactly_named(text, after)
         if named is not None:
             is_other_pose = by_id not in (None, named)
             note = f"This pose is named {text}. For the one with that id, search pose_{text}." if is_other_pose else ""
@@ -286,9 +346,31 @@ class Catalog:
             return None
         return Match(named, note=f"Not found as a whole name: {text}. This is the next pose whose name contains it.")
 
+    def _exactly_named(self, text: str, after: int) -> int | None:
+        """Without a table, each name would cost a request. The indexes have their checksums."""
+        if not self.table.has_poses or self.table.sets[0].manifest.table:
+            return self._next_named(lambda name: name == text, after)
+        wanted = checksum(text.encode(errors="replace"))
+        of_rows = zip(*self._first_row_of_each_pose(), strict=True)
+        return _next_after([position for position, row in of_rows if name_checksum(self.table, row) == wanted], after)
+
     def _next_named(self, fits: Callable[[str], object], after: int) -> int | None:
         positions = [position for position, names in self._names.items() if any(map(fits, names))]
-        return min(positions, key=lambda position: (position <= after, position), default=None)
+        return _next_after(positions, after)
+
+
+def _next_after(positions: list[int], after: int) -> int | None:
+    """The search goes on from the start if nothing follows."""
+    return min(positions, key=lambda position: (position <= after, position), default=None)
+
+
+def is_numeric(value: object) -> bool:
+    """Return True for a number, or an array or a list of them, by which poses can be ranked."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return False
+    return array.dtype.kind in "biuf" and array.ndim <= 2 and array.size > 0
 
 
 def _stem(name: str) -> str:

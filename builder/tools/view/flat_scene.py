@@ -1,4 +1,4 @@
-"""The viewer's 2D scene: the pictures of one pose side by side. Labels lie over them, and stay thin as one zooms in."""
+"""The viewer's 2D scene: the images of one pose side by side. Labels lie over them, and stay thin as one zooms in."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,9 +10,9 @@ from ...read.sheets import overlays
 from ...read.sheets.overlays import Overlay
 from .stage import Outlook, ShownView, Stage
 
-_CELL = 3.0  # The side of the square that each picture stands in.
-_FILLED = 0.94  # How much of its cell a picture fills.
-_SELECTED_PIXELS = 4096  # The longest side of the selected picture. All the others together have as many pixels as one.
+_CELL = 3.0  # The side of the square that each image stands in.
+_FILLED = 0.94  # How much of its cell an image fills.
+_SELECTED_PIXELS = 4096  # The longest side of the selected image. All the others together have as many pixels as one.
 _LOSSLESS_PIXELS = 1 << 20
 _MOST_NAMES = 400
 _BACKWARD, _UP = np.array([0, 0, -1.0]), np.array([0, -1.0, 0])
@@ -20,7 +20,7 @@ _DOT_PIXELS = 7
 
 
 class _Placement(NamedTuple):
-    corner: np.ndarray  # Where the picture's top left corner is in the scene.
+    corner: np.ndarray  # Where the image's top left corner is in the scene.
     scale: float  # The side of one of its pixels there.
 
     def in_scene(self, pixels: np.ndarray, layer: int) -> np.ndarray:
@@ -35,23 +35,23 @@ class _Placement(NamedTuple):
 
 
 def show(stage: Stage, views: Sequence[ShownView], selected: str, on_click: Callable[[str], None]) -> list[Outlook]:
-    """Add the scene. The first outlook has all pictures in sight, and each further one an instance of the selected."""
-    views = [shown for shown in views if shown.picture is not None]
+    """Add the scene. The first outlook has all images in sight, and each further one an instance of the selected."""
+    views = [shown for shown in views if shown.image is not None]
     if not views:
         return []
     across = math.ceil(math.sqrt(len(views)))
     down = math.ceil(len(views) / across)
     close_ups, corners = [], []
     for number, shown in enumerate(views):
-        assert shown.picture is not None
-        size = np.array(shown.picture.shape[1::-1], float)
+        assert shown.image is not None
+        size = np.array(shown.image.shape[1::-1], float)
         scale = _CELL * _FILLED / size.max()
         centre = (np.array([number % across - across / 2, number // across - down / 2]) + 0.5) * _CELL
         placement = _Placement(centre - size * scale / 2, scale)
         corners += [placement.corner, placement.corner + size * scale]
         is_selected = shown.verdict.name == selected
         pixels = _SELECTED_PIXELS if is_selected else _SELECTED_PIXELS // (2 * across)
-        _add_picture(stage, number, shown, placement, pixels, on_click)
+        _add_image(stage, number, shown, placement, pixels, on_click)
         overlay = shown.overlay()
         _add_overlay(stage, number, overlay, placement, with_names=is_selected)
         if len(views) > 1:
@@ -68,12 +68,12 @@ def show(stage: Stage, views: Sequence[ShownView], selected: str, on_click: Call
     return [Outlook(target, _BACKWARD, _UP, half_width, half_height), *close_ups]
 
 
-def _add_picture(
+def _add_image(
     stage: Stage, number: int, shown: ShownView, placement: _Placement, pixels: int, on_click: Callable[[str], None]
 ) -> None:
     image = shown.thumbnail(pixels)
-    assert shown.picture is not None and image is not None
-    size = np.array(shown.picture.shape[1::-1], float)
+    assert shown.image is not None and image is not None
+    size = np.array(shown.image.shape[1::-1], float)
     width, height = size * placement.scale
     node = stage.scene.add_image(
         f"/image_{number}",
@@ -102,19 +102,23 @@ def _add_overlay(stage: Stage, number: int, overlay: Overlay, placement: _Placem
     stage.add_lines(f"/joints_{number}", dots, dot_colours, _DOT_PIXELS, "Joints")
     reprojected = placement.in_scene(_dots(overlay.reprojected), 4)
     stage.add_lines(f"/reprojected_{number}", reprojected, overlays.REPROJECTED, _DOT_PIXELS / 2, "Joints")
+    further = placement.in_scene(_dots(overlay.further), 4)
+    stage.add_lines(f"/further_{number}", further, overlays.FURTHER, _DOT_PIXELS - 2, "Joints")
     if not with_names:
         return
     for instance, joint in np.argwhere(has_place)[:_MOST_NAMES].tolist():
         # A name is sized by its instance, so it hides nothing from afar and can be read once one has zoomed in.
-        extent = max(float(np.ptp(joints[instance][has_place[instance]], axis=0).max()), 16)
+        points = joints[instance][has_place[instance]]
+        extent = max(float(np.ptp(points, axis=0).max()), 16)
+        height = overlays.name_height(joints[instance, joint], points, extent / 36)
         is_right = tuple(colours[joint]) == overlays.RIGHT
-        offset = np.array([-extent / 60 if is_right else extent / 60, 0])
+        offset = np.array([-0.6 * height if is_right else 0.6 * height, 0])
         label = stage.scene.add_label(
             f"/joint_name_{instance}_{joint}",
             overlays.joint_name(geometry, joint),
             position=placement.in_scene(joints[instance, joint] + offset, 5),
             font_size_mode="scene",
-            font_scene_height=extent * placement.scale / 36,
+            font_scene_height=height * placement.scale,
             anchor="center-right" if is_right else "center-left",
         )
         stage.add(label, "Joints", "Names")

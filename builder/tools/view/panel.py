@@ -2,6 +2,7 @@
 
 import html
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 from ...errors import abbreviate, counted
 from ...geometry.check import proposals
 from ...geometry.declaration import Geometry
-from ...read.rows.locations import Row
-from .catalog import Verdict
+from ...read.rows.columns import Row
+from .catalog import Verdict, is_numeric
 
 Line = tuple[str, str]
 
@@ -28,6 +29,20 @@ def table(lines: Sequence[Line]) -> str:
     return f'<table style="font:11px monospace;margin:4px">{rows}</table>'.encode(errors="replace").decode()
 
 
+def with_advice_once(lines: Sequence[Line]) -> list[Line]:
+    """Each message of damage ends with the same remedy, which the panel needs only once."""
+    said: set[str] = set()
+    shortened = []
+    for name, text in lines:
+        kept = []
+        for message in text.split("\n"):
+            cause, *advice = re.split(r"(?<=\.) (?=[A-Z])", message)
+            kept.append(" ".join([cause, *(sentence for sentence in advice if sentence not in said)]))
+            said.update(advice)
+        shortened.append((name, "\n".join(kept)))
+    return shortened
+
+
 def fields(row: Row) -> list[Line]:
     return [(name, _described(value)) for name, value in itertools.islice(proposals.flattened(row), _MOST_FIELDS)]
 
@@ -41,14 +56,22 @@ def _described(value: Any) -> str:
     return text if len(text) <= 200 else text[:200] + " ..."
 
 
-def missing_roles(geometry: Geometry, has_picture: bool) -> list[Line]:
+def numeric_fields(row: Row) -> list[str]:
+    """Return the fields by which poses can be ranked, with single numbers first. Images and the like are none."""
+    values = {name: value for name, value in proposals.flattened(row) if is_numeric(value) and np.size(value) <= 1000}
+    return sorted(values, key=lambda name: np.ndim(values[name]))[:_MOST_FIELDS]
+
+
+def missing_roles(geometry: Geometry, has_image: bool) -> list[Line]:
+    """Photos with 2D labels need no cameras."""
     lacking = []
-    if not (geometry.R or geometry.t or geometry.extrinsics or geometry.has_intrinsics):
+    has_cameras = geometry.R or geometry.t or geometry.extrinsics or geometry.has_intrinsics
+    if not (has_cameras or geometry.keypoints2d or geometry.has_boxes):
         lacking.append("no cameras (K, R and t)")
     if not (geometry.keypoints2d or geometry.keypoints3d):
         lacking.append("no joints (keypoints2d or keypoints3d)")
     lines = [("Missing", f"The set declares {' and '.join(lacking)}. {_HOW_TO_DECLARE}")] if lacking else []
-    if not has_picture:
+    if not has_image:
         lines.append(("Missing", "This pose has no image, depth map or mask that can be shown."))
     return lines
 
@@ -65,7 +88,7 @@ def findings(verdicts: Sequence[Verdict], tolerance: float) -> list[Line]:
     faulty = sorted(
         (verdict for verdict in verdicts if verdict.faults), key=lambda verdict: verdict.badness, reverse=True
     )
-    lines += [(verdict.name, "; ".join(verdict.faults)) for verdict in faulty[:_MOST_FAULTY_VIEWS]]
+    lines += [(verdict.name, "\n".join(verdict.faults)) for verdict in faulty[:_MOST_FAULTY_VIEWS]]
     if len(faulty) > _MOST_FAULTY_VIEWS:
         rest = [verdict.name for verdict in faulty[_MOST_FAULTY_VIEWS:]]
         lines.append(("Lesser faults", abbreviate(rest, 10)))

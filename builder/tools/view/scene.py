@@ -12,14 +12,14 @@ from ...geometry import cameras, shapes
 from ...geometry.cameras import Camera
 from ...geometry.declaration import Geometry
 from ...geometry.depth import Surface
-from ...read.sheets import colors as pictures
-from ...read.sheets import overlays
+from ...read.sheets import colors, overlays
 from .stage import Outlook, ShownView, Stage
 
 _MOST_POINTS = 150_000
 _MOST_NAMES = 300
 _FEW_CAMERAS = 12
 _THUMBNAIL = 256
+_FARTHEST = 5  # A camera that is more than so many times as far away as the typical one is drawn at that distance.
 _DISTANCE = 3.0  # Whatever the set's unit, the scene is scaled so that the cameras are this far from the subject.
 
 
@@ -34,6 +34,10 @@ class PlacedView(NamedTuple):
     @property
     def eye(self) -> np.ndarray:
         return self.camera.to_world(np.zeros(3))
+
+    def further_points(self) -> np.ndarray:
+        points = overlays.further_points(self.geometry, self.shown.arrays, 3)
+        return self.camera.to_world(cameras.to_camera_space(self.geometry, points, self.camera))
 
     def skeletons(self) -> np.ndarray:
         return self.camera.to_world(cameras.in_camera(self.geometry, self.shown.arrays, self.camera))
@@ -54,13 +58,11 @@ def placed_views(views: Sequence[ShownView]) -> list[PlacedView]:
 
 
 def show(stage: Stage, views: Sequence[PlacedView], selected: str, on_click: Callable[[str], None]) -> Outlook:
-    """Add the scene. The result has all cameras in sight. `on_click` gets the name of a camera that is clicked."""
+    """Add the scene. The result has the near cameras in sight. `on_click` gets a clicked camera's name."""
     eyes = np.array([placed.eye for placed in views])
-    skeletons = np.empty((0, 0, 3))
-    for placed in sorted(views, key=lambda placed: placed.shown.verdict.badness):
-        skeletons = placed.skeletons()
-        if np.isfinite(skeletons).any():
-            break
+    best_first = sorted(views, key=lambda placed: placed.shown.verdict.badness)
+    best = next((placed for placed in best_first if np.isfinite(placed.skeletons()).any()), best_first[0])
+    skeletons = best.skeletons()
     with_depth = [
         placed for placed in views if "depth" in placed.shown.arrays and cameras.is_intrinsic(placed.camera.K)
     ]
@@ -68,8 +70,11 @@ def show(stage: Stage, views: Sequence[PlacedView], selected: str, on_click: Cal
 
     subject = next(points for points in (skeletons.reshape(-1, 3), cloud[:, :3], eyes) if np.isfinite(points).any())
     centre = np.nanmedian(subject, 0)
-    scale = _DISTANCE / (float(np.median(np.linalg.norm(eyes - centre, axis=1))) or _DISTANCE)
-    eyes = (eyes - centre) * scale
+    distances = np.linalg.norm(eyes - centre, axis=1, keepdims=True)
+    typical = float(np.quantile(distances, 0.5, method="lower")) or _DISTANCE
+    scale = _DISTANCE / typical
+    is_far = distances > _FARTHEST * typical
+    eyes = (eyes - centre) * scale / np.where(is_far, distances / (_FARTHEST * typical), 1)
     size = 0.3 if len(views) <= _FEW_CAMERAS else 0.12
     for number, (placed, eye) in enumerate(zip(views, eyes, strict=True)):
         _add_camera(stage, number, placed, eye, size, selected, on_click)
@@ -78,7 +83,13 @@ def show(stage: Stage, views: Sequence[PlacedView], selected: str, on_click: Cal
         stage.add(stage.scene.add_point_cloud("/depth/points", points, colours, point_size=0.004), "Depth")
     if np.isfinite(skeletons).any():
         _add_skeletons(stage, (skeletons - centre) * scale, views[0].geometry)
-    return _outlook(views, eyes, margin=2 * size)
+    further = (best.further_points() - centre) * scale
+    if len(further):
+        points = stage.scene.add_point_cloud(
+            "/further", further, overlays.FURTHER, point_size=0.015, point_shape="square", precision="float32"
+        )
+        stage.add(points, "Joints")
+    return _outlook(views, eyes[~is_far[:, 0]], margin=2 * size)
 
 
 def _outlook(views: Sequence[PlacedView], eyes: np.ndarray, margin: float) -> Outlook:
@@ -110,10 +121,13 @@ def _add_camera(
     shown, K = placed.shown, placed.camera.K
     name = shown.verdict.name
     height, width = shapes.size_of(shown.arrays) or (1, 1)
-    has_lens = K is not None and cameras.is_intrinsic(K) and height > 1
+    field_of_view = 1.0
+    if K is not None and cameras.is_intrinsic(K) and height > 1:
+        half_height = height / 2 / K[1, 1]  # For a fisheye this is an angle, and for a pinhole its tangent.
+        field_of_view = 2 * (min(half_height, 1.2) if placed.geometry.lens == "fisheye" else math.atan(half_height))
     frustum = stage.scene.add_camera_frustum(
         f"/camera_{number}",
-        fov=2 * math.atan(height / 2 / K[1, 1]) if K is not None and has_lens else 1.0,
+        fov=field_of_view,
         aspect=width / height,
         scale=size,
         thickness=4 if name == selected else 1.5,
@@ -145,8 +159,9 @@ def _add_skeletons(stage: Stage, skeletons: np.ndarray, geometry: Geometry) -> N
     stage.add_lines("/bones", segments, colours[ends], 3, "Joints")
     for position, (point, number) in enumerate(zip(points[:_MOST_NAMES], numbers.tolist(), strict=False)):
         name = overlays.joint_name(geometry, number)
+        height = overlays.name_height(point, points, extent / 40)
         label = stage.scene.add_label(
-            f"/joint_name_{position}", name, position=point, font_size_mode="scene", font_scene_height=extent / 40
+            f"/joint_name_{position}", name, position=point, font_size_mode="scene", font_scene_height=height
         )
         stage.add(label, "Joints", "Names")
 
@@ -156,9 +171,9 @@ def _cloud(placed: PlacedView, most: int) -> np.ndarray:
     arrays = placed.shown.arrays
     depth, image = arrays["depth"], arrays.get("image")
     if image is not None and image.shape[:2] == depth.shape[:2]:
-        colours = pictures.colours("image", image)
+        colours = colors.colours("image", image)
     else:
-        colours = pictures.colours("depth", depth.reshape(depth.shape[:2]))
+        colours = colors.colours("depth", depth.reshape(depth.shape[:2]))
     surface = Surface.of(placed.geometry, arrays, most)
     cloud = np.c_[surface.in_world(placed.geometry), colours[surface.y, surface.x]]
     return np.asarray(cloud[np.isfinite(cloud).all(1)])

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...errors import UsageError
 from ...geometry.arrays import Arrays
-from ...read.sheets import colors as pictures
+from ...read.sheets import colors
 from ...read.sheets.overlays import Overlay
 from ...read.views import View
 from .catalog import Verdict
@@ -24,33 +24,34 @@ class ShownView(NamedTuple):
     view: View
     verdict: Verdict
     arrays: Arrays  # Empty if their shapes do not fit the geometry.
-    picture_name: str
-    picture: np.ndarray | None  # The photograph, or else the view's first picture.
+    image_name: str
+    image: np.ndarray | None  # The photograph, or else the view's first image.
 
     @classmethod
     def of(cls, view: View, verdict: Verdict) -> "ShownView":
         arrays: Arrays = {}
         with contextlib.suppress(UsageError):  # The verdict has this fault.
             arrays = view.arrays()
-        name, picture = next(iter(pictures.pictures_of(view, view.row).items()), ("", None))
-        if picture is not None and pictures.is_clip(picture):
-            picture = picture[0]
-        return cls(view, verdict, arrays, name, picture)
+        name, image = next(iter(colors.images_of(view, view.row).items()), ("", None))
+        if image is not None and colors.is_clip(image):
+            image = image[0]
+        return cls(view, verdict, arrays, name, image)
 
     def overlay(self) -> Overlay:
         with np.errstate(all="ignore"):
             return Overlay.of(self.view.geometry, self.arrays)
 
     def thumbnail(self, longest_side: int) -> np.ndarray | None:
-        if self.picture is None:
+        if self.image is None:
             return None
-        scale = min(longest_side / max(self.picture.shape[:2]), 1)
-        return np.asarray(pictures.resized(self.picture_name, self.picture, scale))
+        scale = min(longest_side / max(self.image.shape[:2]), 1)
+        return np.asarray(colors.resized(self.image_name, self.image, scale))
 
     def colour(self, selected: str) -> tuple[int, int, int]:
-        if self.verdict.name == selected:
-            return SELECTED
-        return FAULTY if self.verdict.faults else PLAIN
+        """A faulty view is red even if it is the chosen one, which also has a thicker frame."""
+        if self.verdict.faults:
+            return FAULTY
+        return SELECTED if self.verdict.name == selected else PLAIN
 
 
 class Outlook(NamedTuple):
@@ -105,6 +106,19 @@ class Stage:
         camera.up, camera.fov = outlook.up, FIELD_OF_VIEW
         for client in self._server.get_clients().values():
             self.aim(client)
+
+    def welcome(self, client: Any) -> None:
+        """Aim a new page, and again whenever its canvas changes its shape, as it does when the panel appears."""
+        aspect = client.camera.aspect
+
+        @client.camera.on_update
+        def follow(camera: Any) -> None:
+            nonlocal aspect
+            if camera.aspect != aspect:
+                aspect = camera.aspect
+                self.aim(client)
+
+        self.aim(client)
 
     def aim(self, client: Any) -> None:
         """Fit the outlook to the shape of one page's canvas."""

@@ -1,1 +1,1 @@
-"""The dataset card, README.md."""
+"""The dataset card, and the other files of a set that are for people."""

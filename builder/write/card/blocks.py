@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...errors import UsageError
-from ...format.field_table import field_table, size_text
+from ...format import takes
+from ...format.schema import field_table, size_text
 from ...geometry.declaration import Geometry
+from ...storage.address import Address
 from . import examples, plain_features
-from .subject import Address, Subject
+from .metadata import Subject
 
 SHEET = "sheet.png"
 _MOST_TABLE_LINES = 200
@@ -60,7 +62,7 @@ def _table(head: Sequence[str], lines: Sequence[Sequence[object]]) -> str:
 def _summary(subject: Subject) -> str:
     sizes = [
         (name, f"{each.poses:,}", f"{each.rows:,}", f"{len(each.shards):,}", size_text(each.bytes))
-        for name, each in subject.splits.items()
+        for name, each in subject.as_read().splits.items()
     ]
     sheet = f"![A sample of the data]({SHEET})" if subject.has_sheet else None
     return _paragraphs(_table(("split", "poses", "rows", "shards", "size"), sizes), sheet)
@@ -71,13 +73,18 @@ def _fields(subject: Subject) -> str:
         intro = "A row is one sample, with its `key` and these fields."
     else:
         intro = "A row is one view of one pose, with `key`, `pose_id`, `view` and these fields."
+    stored, subject = subject.schema, subject.as_read()
+    if takes.has_takes(stored):
+        intro += (
+            " Each pose is a frame of a video, and is named like walk/7. The videos are stored as they were encoded."
+        )
     head = ["field", "dtype", "shape", "notes"]
     if subject.is_plain:
         intro += " Plain `datasets` and `webdataset` call the key `__key__`, and name a column after its files."
         head.append("in plain datasets")
     lines = []
     for name, column in subject.schema.items():
-        plain_names = plain_features.column_names(name, column)
+        plain_names = plain_features.column_names(name, stored[name])
         for field in field_table({name: column}, subject.rows):
             line = [field["name"], field["dtype"], field["shape"], ", ".join(field["notes"])]
             if subject.is_plain:
@@ -115,6 +122,15 @@ def _plain_loading(subject: Subject) -> str | None:
         "Plain `datasets` needs nothing else. It gives images as Pillow decodes them, and arrays as nested lists.",
         _python(examples.with_datasets(subject)),
     ]
+    if takes.has_takes(subject.schema):
+        paragraphs.append(
+            "For plain readers, a row is a clip of one camera: a playable video, and labels with a leading axis "
+            "of frames. "
+            "`shared.take.json` has its `take`, its `first_frame` and its number of `frames`. Frame n of the "
+            "labels is the "
+            "n-th that a player shows. A video may go on for a few frames after its labels end, and one that is no mp4 "
+            "may begin before them. The video comes as its bytes, which PyAV, torchcodec or a player can open."
+        )
     differences = plain_features.differences(subject.schema)
     if differences:
         paragraphs.append("There, these fields do not have the values that pose-shards gives.")
@@ -147,8 +163,8 @@ def _licence(metadata: Mapping[str, Any]) -> str:
 def _citation(address: Address) -> str:
     if not address.on_hub:
         return "Cite this set by its name and the place where you got it."
-    author, _, name = address.source.partition("/")
+    author, _, name = address.name.partition("/")
     return (
         f"```bibtex\n@misc{{{name},\n  title = {{{name}}},\n  author = {{{author}}},\n"
-        f"  howpublished = {{Hugging Face dataset {address.source}}}\n}}\n```"
+        f"  howpublished = {{Hugging Face dataset {address.name}}}\n}}\n```"
     )

@@ -1,16 +1,18 @@
 """A card as a document that people edit too: its metadata, our blocks in it, and everybody's prose around them."""
 
+import functools
 import hashlib
 import importlib.resources
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
-from ... import yaml_text
-from ...errors import DecodeError, warn
+from ... import text_files
+from ...errors import DecodeError
+from ...shards.contents import digest
 
 CONFIG_KEYS = ("configs", "dataset_info")  # Each is a list with an item for each config.
 _FRONT = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|$)", re.DOTALL)
@@ -20,7 +22,7 @@ _BLOCK = re.compile(
 _FENCED_OR_LINE = re.compile(r"^```.*?^```[^\n]*|[^\n]*\S[^\n]*", re.DOTALL | re.MULTILINE)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Card:
     metadata: dict[str, Any]
     body: str
@@ -35,11 +37,12 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
+@functools.lru_cache(maxsize=2)  # One write looks at the same card several times, and YAML is slow to parse.
 def loads(data: bytes, label: str) -> Card:
     text = data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
     front = _FRONT.match(text)
     try:
-        metadata = (yaml_text.load(front[1] or "") if front else None) or {}
+        metadata = (text_files.load_yaml(front[1] or "") if front else None) or {}
         if not isinstance(metadata, dict) or "\0" in text:
             raise yaml.YAMLError("it is no mapping in UTF-8 text")
     except (yaml.YAMLError, ValueError) as error:
@@ -81,8 +84,11 @@ def _typed(mark: str | None, old: str, new: str) -> str:
     return "".join("\n\n" + part for part in typed)
 
 
-def merged(stored: Card, incoming: Card, blocks: Mapping[str, str], place: str) -> Card:
-    """The card that `place` has, with the paragraphs and the metadata that only the incoming one has."""
+def merged(stored: Card, incoming: Card, blocks: Mapping[str, str], sent_before: Collection[int] = ()) -> Card:
+    """Return the stored card with the paragraphs and the metadata that only the incoming one has.
+
+    A paragraph whose digest is in `sent_before`, and that the stored card lacks, was deleted there and stays away.
+    """
     kept = _paragraphs(filled(stored.body, blocks))
     added = _paragraphs(filled(incoming.body, blocks))
     # A part of the template that either side has removed or reworded stays away.
@@ -92,26 +98,25 @@ def merged(stored: Card, incoming: Card, blocks: Mapping[str, str], place: str) 
     for part in added:
         if part in kept:
             position = kept.index(part) + 1
-        elif part not in unwanted:
+        elif part not in unwanted and digest(part) not in sent_before:
             kept.insert(position, part)
             position += 1
-    body = "\n\n".join(part for part in kept if part not in unwanted)
-    return Card(_merged_metadata(stored.metadata, incoming.metadata, place), body)
+    metadata = incoming.metadata | stored.metadata
+    for key, old in stored.metadata.items():
+        if isinstance(old, list) and isinstance(incoming.metadata.get(key), list):
+            metadata[key] = merged_list(key, old, incoming.metadata[key])
+    return Card(metadata, "\n\n".join(part for part in kept if part not in unwanted))
 
 
-def _merged_metadata(stored: dict[str, Any], incoming: dict[str, Any], place: str) -> dict[str, Any]:
-    metadata = incoming | stored
-    for key in stored.keys() & incoming.keys():
-        old, new = stored[key], incoming[key]
-        if key in CONFIG_KEYS:
-            old_configs = {config_name(config): config for config in old}
-            new_configs = {config_name(config): config for config in new}
-            metadata[key] = list(_merged_metadata(old_configs, new_configs, place).values())
-        elif isinstance(old, list) and isinstance(new, list):
-            metadata[key] = old + [item for item in new if item not in old]
-        elif old != new:
-            warn(f"The card of {place} has {old!r} as its {key}, and the incoming one has {new!r}. The first stays.")
-    return metadata
+def paragraph_digests(card: Card) -> list[int]:
+    return [digest(part) for part in _paragraphs(card.body) if not _BLOCK.match(part)]
+
+
+def merged_list(key: str, old: list[Any], new: list[Any]) -> list[Any]:
+    """Return the items of both lists. Of two configs with one name, the old one stays."""
+    if key in CONFIG_KEYS:
+        return old + [config for config in new if config_name(config) not in map(config_name, old)]
+    return old + [item for item in new if item not in old]
 
 
 def config_name(config: Any) -> str:

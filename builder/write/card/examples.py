@@ -6,7 +6,10 @@ import shlex
 from urllib.parse import urlsplit
 
 from ...format.manifest import folder_of
-from .subject import Subject
+from .metadata import Subject
+
+# Any other host may be one inside the author's organisation, which a card must not name.
+_PUBLIC_HOSTS = ("github.com", "gitlab.com", "codeberg.org", "bitbucket.org", "huggingface.co")
 
 
 def install_line() -> str:
@@ -16,9 +19,8 @@ def install_line() -> str:
     except importlib.metadata.PackageNotFoundError:
         origin = {}
     url = urlsplit(origin.get("url", ""))
-    if origin.get("vcs_info", {}).get("vcs") == "git" and url.scheme == "https":
-        host = url.netloc.rpartition("@")[2]  # A login must not reach the card.
-        return f"pip install {shlex.quote(f'pose-shards @ git+https://{host}{url.path}')}"
+    if origin.get("vcs_info", {}).get("vcs") == "git" and url.scheme == "https" and url.hostname in _PUBLIC_HOSTS:
+        return f"pip install {shlex.quote(f'pose-shards @ git+https://{url.hostname}{url.path}')}"
     return "pip install ./pose-shards  # A clone of its git repository. It is not on PyPI."
 
 
@@ -28,9 +30,9 @@ def _quoted(text: str) -> str:
 
 
 def _load_arguments(subject: Subject) -> str:
-    arguments = f"{_quoted(subject.address.source)}, split={_quoted(subject.first_split)}, streaming=True"
-    if subject.address.branch:
-        arguments += f", revision={_quoted(subject.address.branch)}"
+    arguments = f"{_quoted(subject.address.name)}, split={_quoted(subject.first_split)}, streaming=True"
+    if subject.address.revision:
+        arguments += f", revision={_quoted(subject.address.revision)}"
     return arguments
 
 
@@ -50,24 +52,24 @@ def with_webdataset(subject: Subject) -> str | None:
     if folder:
         name = f"{_quoted(folder)} + {name}"
     if address.on_hub:
-        branch = f', "revision": {_quoted(address.branch)}' if address.branch else ""
         return f"""import json
 
+import fsspec
 import webdataset
-from huggingface_hub import hf_hub_download, hf_hub_url
 
-repo = {{"repo_id": {_quoted(address.source)}, "repo_type": "dataset"{branch}}}
-with open(hf_hub_download(filename={_quoted(folder + "manifest.json")}, **repo)) as file:
+# fsspec sends your login, which a private or gated set needs.
+webdataset.gopen_schemes["hf"] = lambda url, *_, **__: fsspec.open(url).open()
+root = {_quoted(address.url + "/")}
+with fsspec.open(root + {_quoted(folder + "manifest.json")}) as file:
     shards = json.load(file)["shards"]
-urls = [hf_hub_url(filename={name}, **repo) for shard in shards]
-samples = webdataset.WebDataset(urls, shardshuffle=False)"""
-    if "://" in address.source:
+samples = webdataset.WebDataset([root + {name} for shard in shards], shardshuffle=False)"""
+    if "://" in address.name:
         return None  # For a bucket, webdataset needs a command of the reader's choice.
     return f"""import json
 
 import webdataset
 
-root = {_quoted(address.source + "/")}
+root = {_quoted(address.name + "/")}
 with open(root + {_quoted(folder + "manifest.json")}) as file:
     shards = json.load(file)["shards"]
 samples = webdataset.WebDataset([root + {name} for shard in shards], shardshuffle=False)"""
@@ -75,12 +77,7 @@ samples = webdataset.WebDataset([root + {name} for shard in shards], shardshuffl
 
 def with_pandas(subject: Subject) -> str:
     """Part by part, since a field can be in some parts only."""
-    address = subject.address
-    root = address.source
-    if address.on_hub:
-        root = f"hf://datasets/{root}"
-    if address.branch:
-        root += "@" + address.branch.replace("/", "%2F")
+    root = subject.address.url
     return f"""import fsspec
 import pandas
 

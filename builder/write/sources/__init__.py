@@ -1,1 +1,1 @@
-"""From file names to poses, views and columns."""
+"""Where the poses of a pack come from: folders, patterns and other sets."""

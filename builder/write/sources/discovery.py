@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...errors import MissingError, NamingError, ShardError, abbreviate, unreadable
-from ...format import layouts, shards_csv
+from ...codecs.registry import codec_for
+from ...errors import MissingError, NamingError, ShardError, abbreviate, counted, unreadable
+from ...format import layouts, matching, shards_csv
 from ...format.matching import natural
 from . import suggestions
-from .patterns import POSE_MARK
+from .patterns import POSE_MARK, Pattern
 
 EXPECTED = "Expected pose_N/{modality}/{file}, such as pose_000012/rgb/view_03.png."
 _NUMBERED = re.compile(r"([^/]*?)([0-9]{1,18})")
@@ -59,7 +60,7 @@ class Findings:
 
     def files_at(self, entry: os.DirEntry[str], inside: str, above: tuple[str, ...] = ()) -> Iterator[str]:
         name = entry.name
-        if layouts.is_junk(name):
+        if _is_hidden(name):
             self.junk += sum(len(files) for _, _, files in os.walk(entry)) if entry.is_dir() else 1
         elif not name.isascii() and name.encode(errors="replace").decode() != name:
             raise NamingError(f"The name {os.fsencode(entry)!r} is not UTF-8. Rename it.")
@@ -134,7 +135,7 @@ def _list_folders(source: str, findings: Findings) -> dict[str, tuple[str, ...]]
             files = list(findings.files_at(entry, ""))
             if not entry.is_dir():
                 findings.left_out += files
-            elif not layouts.is_junk(entry.name) and entry.path != findings.skipped_folder:
+            elif not _is_hidden(entry.name) and entry.path != findings.skipped_folder:
                 folders[entry.name] = findings.shared(file[len(entry.name) + 1 :] for file in files)
     return folders
 
@@ -182,3 +183,51 @@ def _flat_hint(files: Collection[str]) -> str:
         return "For other namings, give a --pattern."
     flat = {name: text.removeprefix("{pose}/").replace("{view}", "{pose}") for name, text in pattern.items()}
     return f"If each image is a pose of its own, give {suggestions.as_options(flat)}"
+
+
+def find_by_pattern(
+    source: str, pattern: Mapping[str, str], modalities: Collection[str] | None, findings: Findings
+) -> None:
+    sorter = Pattern(pattern, modalities, findings.updating)
+    unmatched = [path for path in findings.walk(source) if not sorter.add(path)]
+    findings.left_out += sorted(unmatched, key=matching.natural)
+    findings.excluded += sorter.excluded
+    unused = [f"{modality}={template}" for modality, template in pattern.items() if modality not in sorter.used]
+    if unused:
+        raise MissingError(
+            f"No file in {source} fits {abbreviate(unused)}. "
+            f"Files that fit no template: {abbreviate(findings.left_out) or 'none'}. A template is the whole path from "
+            "there, and a placeholder that it has twice stands for the same text."
+        )
+    findings.poses += [Candidate(files.names, source, files.paths, title) for title, files in sorter.poses()]
+    _refuse_empty_folders(source, pattern, sorter.titles, findings)
+
+
+def _refuse_empty_folders(source: str, pattern: Mapping[str, str], titles: set[str], findings: Findings) -> None:
+    if all(text.startswith("{pose}/") for text in pattern.values() if "{pose}" in text):
+        for entry in os.scandir(source):
+            is_candidate = entry.is_dir() and entry.name not in titles and entry.path != findings.skipped_folder
+            if is_candidate and not _is_hidden(entry.name) and next(Findings().walk(entry.path), None) is None:
+                findings.add_folder(entry.path, (), None)
+
+
+def _is_hidden(name: str) -> bool:
+    """A file whose name starts with a dot belongs to a tool, like the half-written copies of rsync."""
+    return name.startswith(".") or layouts.is_junk(name)
+
+
+def refuse_left_out(source: object, left_out: Collection[str], packed_extensions: Collection[str]) -> None:
+    """Refuse to leave out files that look like poses, or that are of a kind which is packed."""
+    suspects = []
+    for path in left_out:
+        in_pose_folder = any(map(layouts.POSE_FOLDER.fullmatch, path.split("/")[:-1]))
+        extension = layouts.extension(path)
+        is_packed_image = codec_for(extension).is_image and any(codec_for(each).is_image for each in packed_extensions)
+        if in_pose_folder or extension in packed_extensions or is_packed_image:
+            suspects.append(path)
+    if suspects:
+        raise NamingError(
+            f"{counted(len(suspects), 'file')} of {source} would be left out, since no pose has them: "
+            f"{abbreviate(suspects)}. Nothing was written. Move them into place, or cover them with a --pattern. "
+            "To leave them out, pass skip_unmatched=True (--skip-unmatched)."
+        )

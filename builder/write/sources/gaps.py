@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...errors import NamingError, abbreviate
-from ...format import layouts, matching, numbers
-from ...format.field_table import aligned
-from ...format.schema import Schema
+from ...format import layouts, matching
+from ...format.schema import Schema, aligned
 from . import suggestions
 from .discovery import Candidate
 
@@ -22,7 +21,7 @@ class Survey:
     first_gaps: dict[str, str] = field(default_factory=dict)  # For each column, the first view that lacks it.
     orphans: list[str] = field(default_factory=list)  # Files of views that have no other file.
     views: int = 0
-    doubt: str | None = None  # A warning that some views look like modalities.
+    doubt: str | None = None  # Says that some views look like modalities.
 
     def gaps_text(self) -> list[str]:
         return [
@@ -86,7 +85,7 @@ def _refuse_lone_numbered(match: layouts.Match, per_view: set[str], path_of: Cal
     for column in sorted(match.shared & per_view):
         number = match.cells[column][0]
         stem = os.path.splitext(match.names[number])[0].partition("/")[2]
-        if re.search(r"\d", numbers.counting(stem)):
+        if re.search(r"\d", matching.counting(stem)):
             raise NamingError(
                 f"{path_of(number)} fits none of its pose's views ({abbreviate(match.views)}), and other poses have a "
                 f"{column} for each view, so it is not taken for a shared file. Rename it, or give a --pattern."
@@ -94,12 +93,13 @@ def _refuse_lone_numbered(match: layouts.Match, per_view: set[str], path_of: Cal
 
 
 def _doubt(title: str, views: Sequence[str]) -> str | None:
-    kinds = {frozenset(_MODALITY_WORDS.intersection(numbers.words(view))): view for view in reversed(views)}
+    kinds = {frozenset(_MODALITY_WORDS.intersection(matching.words(view))): view for view in reversed(views)}
     if len(kinds) < 2:
         return None
     return (
         f"{title} gets the views {abbreviate(sorted(kinds.values()))}, which look like different modalities. If they "
-        "are, give each a --pattern of its own, as in rgb='{pose}/{view}.png' depth='{pose}/{view}_depth.png'."
+        "are, give each a --pattern of its own, as in rgb='{pose}/{view}.png' depth='{pose}/{view}_depth.png'. "
+        "If they are views, rename them."
     )
 
 

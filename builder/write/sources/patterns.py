@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ...errors import NamingError, UsageError, abbreviate
-from ...format import layouts, matching, numbers
+from ...format import layouts, matching
 from ...format.layouts import Place
 
 POSE_MARK = "\0"  # Stands for the pose in a path, so that poses of the same shape can share their paths.
@@ -161,7 +161,7 @@ class Pattern:
 
 def _refuse_shifted(texts: Mapping[str, Collection[str]], group: str) -> None:
     for first, second in itertools.permutations(texts, 2):
-        if numbers.counts_from_one(texts[first], texts[second]):
+        if matching.counts_from_one(texts[first], texts[second]):
             raise NamingError(
                 f"{first} counts from 1 and {second} from 0. Write {{{group}+1}} in the template of {first} if its 1 "
                 f"goes with their 0, or {{{group}+0}} if equal numbers go together"
@@ -175,7 +175,7 @@ def _members(files: frozenset[_File], updating: bool, offset_stated: bool) -> Me
     paths: dict[tuple[str, str | None], str] = {}
     views: dict[str, list[str]] = {}
     for modality, view, path in sorted(files, key=lambda file: (matching.rank(file.modality), file.path)):
-        name = view and spellings.setdefault(numbers.words(view), view)
+        name = view and spellings.setdefault(matching.words(view), view)
         if paths.setdefault((modality, name), path) != path:
             raise NamingError(
                 f"{paths[modality, name]} and {path} are both the {modality} of one view. "

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...codecs.images import FORMATS
 from ...errors import ShardError
-from ...format import layouts, matching, numbers
+from ...format import layouts, matching
 from .patterns import POSE_MARK, Pattern
 
 _MOST_POSES, _MOST_TEMPLATES = 200, 64
@@ -59,7 +59,7 @@ def _is_image(path: str) -> bool:
 
 
 def _photograph_first(path: str) -> tuple[bool, bool, int, str]:
-    named = any(not matching.rank(str(word))[0] for word in numbers.words(path))
+    named = any(not matching.rank(str(word))[0] for word in matching.words(path))
     return not _is_image(path), not named, len(path), path
 
 
@@ -96,7 +96,7 @@ def _numbered(kind: _Kind, reference: _Kind, numbered: list[_Kind]) -> list[str]
     if len(reference.varying()) > 1:  # All the numbers together name the view.
         return [re.sub(r"\{view\}.*\{view\}", "{view}", kind.template(dict.fromkeys(slots, "{view}")))]
     view = min(slots, key=lambda slot: len(_values(kind.column(slot)) ^ _values(views)))
-    ahead = any(numbers.counts_from_one(kind.column(view), other.column(other.varying()[0])) for other in numbered)
+    ahead = any(matching.counts_from_one(kind.column(view), other.column(other.varying()[0])) for other in numbered)
     filled = {view: "{view+1}" if ahead else "{view}"}
     others = [slot for slot in slots if slot != view]
     if all(len({file[view] for file in files}) == len(files) for files in kind.poses):
@@ -106,8 +106,8 @@ def _numbered(kind: _Kind, reference: _Kind, numbered: list[_Kind]) -> list[str]
     return [kind.template(filled | dict(zip(others, instance, strict=True))) for instance in instances]
 
 
-def _values(texts: Iterable[str]) -> set[numbers.Key]:
-    return set(map(numbers.words, texts))
+def _values(texts: Iterable[str]) -> set[matching.Key]:
+    return set(map(matching.words, texts))
 
 
 def _worded(paths: list[str]) -> list[str]:
@@ -173,7 +173,7 @@ def _works(pattern: Mapping[str, str], poses: Poses) -> bool:
         for place, path in files:
             if place.view in photographs:
                 paired.add(place.column)
-                if not shifted and numbers.differ_after_one_word(_base(path), _base(photographs[place.view])):
+                if not shifted and matching.differ_after_one_word(_base(path), _base(photographs[place.view])):
                     return False
     return paired.issuperset(per_view)
 

@@ -1,1 +1,1 @@
-"""Where changes land: a folder, a branch on the Hub, or a bucket."""
+"""The places that can be written to: a folder, a Hub branch and a bucket."""

@@ -1,58 +1,59 @@
 """From what a user names as a destination to its target."""
 
 import os
-from typing import Any
+from dataclasses import replace
 
-from ...errors import MissingError, UsageError, warn
+from ...errors import MissingError, UsageError
+from ...storage.address import Address, looks_like_hub_id
 from ...storage.local import PathLike
-from ...storage.source import hub_address, is_hub_id
+from ..options import PackOptions
 from .folder import FolderTarget
 from .target import Target
 
-Destination = PathLike | Target
+Destination = PathLike | Address | Target
 
 
-def target_at(
-    dest: Destination,
-    token: str | bool | None = None,
-    storage_options: dict[str, Any] | None = None,
-    progress: bool | None = None,
-    private: bool = False,
-) -> Target:
-    """A local path, hf://datasets/user/repo[@branch] or s3://bucket/prefix. `private` is for a new repo."""
+def target_at(dest: Destination, options: PackOptions) -> Target:
+    """Return the target of a local path, of hf://datasets/user/repo[@branch] or of s3://bucket/prefix."""
     if isinstance(dest, Target):
         return dest
-    text = os.fspath(dest).removeprefix("file://")
-    if "://" not in text:
-        return FolderTarget(text)
-    address = hub_address(text)
-    if address and not address.path:
+    if not isinstance(dest, Address):
+        _refuse_if_hub_was_meant(dest)
+        dest = Address.parse(dest, bare_id="folder")
+    if dest.on_hub and not dest.folder and not dest.tar:
         from .hub import HubTarget
 
-        return HubTarget(address.repo_id, address.revision, token, private, progress)
-    if text.startswith(("s3://", "s3a://")):
+        address = replace(dest, revision=None) if dest.revision == "main" else dest
+        return HubTarget(address, options.get("token"), options.get("private"), options.get("progress"))
+    if dest.revision:
+        raise UsageError(
+            "Only the latest version can be changed, and only the Hub has branches. Leave out the revision."
+        )
+    if dest.kind == "folder":
+        return FolderTarget(dest.location)
+    if dest.is_bucket and not dest.tar:
         from .bucket import BucketTarget
 
-        return BucketTarget(text, storage_options, progress)
+        return BucketTarget(dest, options.get("storage_options"), options.get("progress"))
     raise UsageError(
-        f"{text.partition('?')[0]} cannot be written to. A write needs a place with conditional writes: a local "
+        f"{dest.name} cannot be written to. A write needs a place with conditional writes: a local "
         "folder, hf://datasets/user/repo[@branch], or s3://bucket/prefix. Pack into a folder, and copy that."
     )
 
 
 def refuse_bare_hub_id(dest: Destination) -> None:
     """For the calls that change an existing set. Readers take user/repo for the Hub, so people try it here too."""
-    if isinstance(dest, str) and is_hub_id(dest):
+    if looks_like_hub_id(dest):
         raise MissingError(f"There is no folder {dest}. To change a set on the Hub, give hf://datasets/{dest}.")
 
 
-def warn_if_hub_was_meant(dest: Destination) -> None:
+def _refuse_if_hub_was_meant(dest: PathLike) -> None:
     """A new folder user/repo would from then on be read in the place of the Hub's set of that name."""
-    if isinstance(dest, str) and is_hub_id(dest) and not os.path.lexists(os.path.dirname(dest)):
+    if looks_like_hub_id(dest) and not os.path.lexists(os.path.dirname(dest)):
         import huggingface_hub
 
         if huggingface_hub.get_token():
-            warn(
-                f"{dest} will be a local folder, which from here hides any set of that name on the Hub. To write to "
-                f"the Hub, give hf://datasets/{dest}. To write locally without this warning, give ./{dest}."
+            raise UsageError(
+                f"{dest} could be a repo or a new folder. To write to the Hub, give hf://datasets/{dest}. To write "
+                f"to a folder, give ./{dest}."
             )

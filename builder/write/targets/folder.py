@@ -1,4 +1,4 @@
-"""A local folder as a target. docs/format.md has the steps by which a change lands there."""
+"""A local folder as a target. docs/format.md has the steps by which a change is committed there."""
 
 import contextlib
 import functools
@@ -10,34 +10,35 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ...errors import DamagedError, MissingError
+from ...errors import DamagedError, DecodeError, MissingError, ShardError
 from ...format import manifest as manifests
 from ...format import shards_csv, versions
 from ...format.manifest import Manifest, folder_of
 from ...format.versions import ListedFile, Manifests
-from ...shards.manifests import ROOT_FOLDERS, read_manifest, read_splits, read_tags, read_version
-from ...storage import local, owned_folder
+from ...shards.snapshot import ROOT_FOLDERS, Snapshot, read_manifest, read_snapshot, read_splits, read_tags
+from ...storage import local, locks
 from ...storage.local import PathLike, local_folder
-from ...storage.local_store import LocalStore
+from ...storage.locks import Lock, OwnedFolder
 from ...storage.source import Source
+from ...storage.store import LocalStore, NewFile
 from ..card import documents
 from ..card.documents import Contribution
-from ..card.subject import Address
-from . import former_contents
+from . import folder_history
 from .folder_versions import FolderVersions
 from .target import (
     Change,
-    Head,
-    NewFile,
     Target,
     Uploader,
     check_tag_exists,
     check_tag_is_free,
     foreign_manifest_error,
+    split_folder_error,
     unlisted_tars_error,
 )
 
 STAGING = ".staging"
+_LOCK = ".writer"
+_NAMES_LOCK = ".names"
 
 
 def root_of(folder: str) -> str:
@@ -56,14 +57,17 @@ class FolderTarget(Target):
     def __init__(self, path: PathLike) -> None:
         self.given = local_folder(path)
         self.root = root_of(self.given)
-        super().__init__(self.root, os.path.join(self.root, STAGING))
+        super().__init__(self.root, OwnedFolder(os.path.join(self.root, STAGING)))
         self.store = LocalStore(self.root)
         self._versions = FolderVersions(self.store, self.staging)
         self._is_open = False
         self._made_root = False
+        self._lock: Lock | None = None
         self._lock_owner: int | None = None  # The thread that holds the lock.
 
     def __enter__(self) -> "FolderTarget":
+        if self.is_split_folder:
+            raise split_folder_error(*os.path.split(os.path.realpath(self.root)))
         self._made_root = not os.path.lexists(self.root)
         with local.writing(self.root):
             os.makedirs(self.root, exist_ok=True)
@@ -72,9 +76,9 @@ class FolderTarget(Target):
             with self.exclusive():
                 self._staging.make()
                 self._recover()
-                if owned_folder.sweep(self.store.label(STAGING)):
-                    with contextlib.suppress(DamagedError, MissingError):  # `index` may be about to repair it.
-                        self.tidy(Contribution())  # A writer has died, perhaps just after its change landed.
+                if locks.sweep(self.store.label(STAGING)):
+                    with contextlib.suppress(ShardError):  # `index` may be about to repair it.
+                        self.tidy(Contribution())  # A writer has died, perhaps just after its commit.
         except BaseException:
             self.__exit__(True)
             raise
@@ -84,8 +88,8 @@ class FolderTarget(Target):
         self._staging.give_up()
         self._is_open = False
         with contextlib.suppress(OSError):
-            with local.locked(self.store.label(".lock")):
-                owned_folder.sweep(self.store.label(STAGING))
+            with Lock(self.store.label(_LOCK)):
+                locks.sweep(self.store.label(STAGING))
             if any(error) and self._made_root:
                 os.rmdir(self.root)
 
@@ -94,27 +98,39 @@ class FolderTarget(Target):
         if not self._is_open or self._lock_owner == threading.get_ident():
             yield
             return
-        with local.writing(self.root), local.locked(self.store.label(".lock")):
+        with local.writing(self.root), Lock(self.store.label(_LOCK)) as self._lock:
             self._lock_owner = threading.get_ident()
             try:
                 yield
             finally:
                 self._lock_owner = None
 
+    def finish_interrupted_write(self) -> None:
+        if any(self._exists(name) for name in (STAGING, manifests.PENDING, _LOCK)):
+            with self:
+                pass
+
     @property
-    def was_interrupted(self) -> bool:
-        """Whether a writer may have died here."""
-        return any(self._exists(name) for name in (STAGING, manifests.PENDING, ".lock"))
+    def is_split_folder(self) -> bool:
+        """Whether the folder above is a set that has, or had, a split of this folder's name."""
+        parent, name = os.path.split(os.path.realpath(self.root))
+        with contextlib.suppress(ShardError):
+            above = read_manifest(LocalStore(parent), "")
+            return above is not None and name in (*above.splits, *above.former_splits)
+        return False
 
-    def naming(self) -> contextlib.AbstractContextManager[None]:
-        return local.locked(self.store.label(".names.lock"))
+    @contextlib.contextmanager
+    def naming(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with local.writing(self.root):
+                stack.enter_context(Lock(self.store.label(_NAMES_LOCK)))
+            yield
 
-    def head(self) -> Head:
-        if not self._is_open:
-            return Head(self.store, self._read_splits())
+    def head(self) -> Snapshot:
         with self.exclusive():
-            self._recover()
-            return Head(self.store, self._read_splits())
+            if self._is_open:
+                self._recover()
+            return Snapshot(Source(self.store), self._read_splits())
 
     def _read_splits(self) -> dict[str, Manifest]:
         return read_splits(self.store, "", read_manifest(self.store, ""))
@@ -122,10 +138,46 @@ class FolderTarget(Target):
     def source(self, revision: str | None = None) -> Source:
         return Source(LocalStore(self.given), revision=revision)
 
-    def version(self, revision: str) -> Head:
-        return Head(self.store, read_version(self.store, revision).manifests)
+    def version(self, revision: str) -> Snapshot:
+        return read_snapshot(Source(self.store, revision=revision))
 
-    def check_paths(self, head: Head, paths: Collection[str]) -> None:
+    def what_keeps_old_versions(self) -> list[str]:
+        has_readers = self._versions.has_untagged_version()
+        return ["readers that have the set open, until they end and the next write comes"] if has_readers else []
+
+    def restoration(self, origin: Snapshot, head: Snapshot) -> Change:
+        version = versions.with_tar_locations(origin.manifests, lambda entry: None)
+        present = versions.files_of(head.manifests)
+        # In a set that was copied from a bucket, the files of a tag are where the bucket had them.
+        own_paths = {file.sha256: file.path for file in versions.files_of(origin.manifests).values()}
+        restored = []
+        for path, file in versions.files_of(version).items():
+            kept = self.store.label(file.kept_path)
+            is_listed = present.get(path) == file
+            has_copy = (
+                os.path.exists(kept) and self._exists(path) and not os.path.samefile(kept, self.store.label(path))
+            )
+            if is_listed and self._holds(path, file, by_hash=has_copy):
+                continue
+            if not self._versions.is_kept(file) and self._holds(own_paths[file.sha256], file, by_hash=True):
+                local.link(self.store.label(own_paths[file.sha256]), self._versions.kept_path(file))
+            if not self._holds(file.kept_path, file, by_hash=is_listed):
+                raise MissingError(
+                    f"{self.store.label(path)} of that version is missing or damaged, so nothing was restored."
+                )
+            restored.append(file)
+        return Change(version, "", origin=origin, restored=restored)
+
+    def _holds(self, path: str, file: ListedFile, by_hash: bool) -> bool:
+        """Return True if a path has this file. A tar is only measured unless `by_hash`, since it may be large."""
+        if not self._exists(path):
+            return False
+        opened = self.store.open(path)
+        if file.size is not None and opened.size != file.size:
+            return False
+        return (file.size is not None and not by_hash) or opened.sha256() == file.sha256
+
+    def check_paths(self, head: Snapshot, paths: Collection[str]) -> None:
         self._check_manifests_are_ours({"", *(path[: path.rfind("/") + 1] for path in paths)})
         if not head.manifests and not self._is_open:
             return  # This is a dry run. The real one adopts the tars first.
@@ -148,19 +200,17 @@ class FolderTarget(Target):
     def uploader(self) -> Uploader:
         return functools.partial(_stage_all, self.staging)
 
-    def swap(self, head: Head, change: Change) -> bool:
+    def swap(self, head: Snapshot, change: Change) -> bool:
         """The caller has held `exclusive` since it read `head`, so this cannot come too late."""
         self._check_manifests_are_ours(map(folder_of, change.manifests))
         old_files = versions.files_of(head.manifests)
-        arriving = self._keep_arriving(change, old_files)
+        arriving = self._keep_arriving(change)
         if head.manifests:
             new_files = versions.files_of(change.manifests)
             replaced = {file.path for file in arriving}
             leaving = [file for path, file in old_files.items() if path not in new_files or path in replaced]
             self._versions.keep_for_readers(head.manifests, leaving)
-            former = former_contents.after_change(self.store, head.manifests, change.manifests)
-            if former:
-                local.replace(self.store.label(former_contents.NAME), former, self.staging)
+            folder_history.note_change(self.store, head.manifests, change.manifests, change.appended_to, self.staging)
         for folder in {file.folder for file in arriving}:
             local.sync_folder(self.store.label(folder + versions.KEPT))
         changed = {
@@ -169,23 +219,19 @@ class FolderTarget(Target):
             if split != "train" and manifest != head.manifests.get(split)
         }
         pending = manifests.dumps(replace(change.manifests["train"], split_manifests=changed))
+        if self._lock:
+            self._lock.check_held()
         local.replace(self.store.label(manifests.PENDING), pending, self.staging)
         local.sync_folder(self.root)  # From here on, readers get the new version, and a crash does not undo it.
         self._complete(head.manifests, change.manifests, arriving)
         return True
 
-    def _keep_arriving(self, change: Change, old_files: dict[str, ListedFile]) -> list[ListedFile]:
+    def _keep_arriving(self, change: Change) -> list[ListedFile]:
         """Put the new files among the kept ones, where readers find them by their hashes."""
-        arriving = {}
         for file in change.files:
             os.replace(str(_stage(self.staging, file).source), self._versions.kept_path(file.listed))
-            arriving[file.listed.path] = file.listed
-        for path, listed in versions.files_of(change.manifests).items() if change.origin else ():
-            if old_files.get(path) != listed:
-                if not self._versions.is_kept(listed):
-                    raise MissingError(f"{self.store.label(listed.kept_path)} is missing, so nothing was restored.")
-                arriving[path] = listed
-        return list(arriving.values())
+        listed = versions.files_of(change.manifests)
+        return [file for file in (*(file.listed for file in change.files), *change.restored) if file.path in listed]
 
     def _complete(self, old: Manifests, new: Manifests, arriving: Collection[ListedFile]) -> None:
         """Make the folder what pending.json says. Each step can be done again."""
@@ -225,7 +271,7 @@ class FolderTarget(Target):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         link = os.path.join(self.staging, uuid.uuid4().hex)
         try:
-            os.link(kept, link)
+            local.link(kept, link)
         except OSError:
             link = kept  # There are no hard links here, and so no tag that needs the kept file.
         os.replace(link, path)
@@ -254,7 +300,8 @@ class FolderTarget(Target):
             if self._versions.is_kept(file) and (old_files.get(path) != file or not self._exists(path))
         ]
         self._complete(old, new, arriving)
-        self.tidy(Contribution())
+        with contextlib.suppress(DecodeError):  # The write that follows names a card that cannot be read.
+            self.tidy(Contribution())
 
     def _exists(self, path: str) -> bool:
         return os.path.exists(self.store.label(path))
@@ -272,20 +319,24 @@ class FolderTarget(Target):
                     splits += [name for name in manifest.splits if name not in splits]
         return found
 
-    def tidy(self, brought: Contribution) -> None:
+    def tidy(self, brought: Contribution) -> Snapshot:
         with self.exclusive():
-            version = self.head().manifests
-            if not version:
-                return
+            head = self.head()
+            if not head.manifests:
+                return head
             names = [name for name in documents.NAMES if self._exists(name)]
-            for path, data in documents.documents_of(version, self.store, names, brought, Address()).items():
-                local.replace(self.store.label(path), data, self.staging)
-            self._remove_unlisted(version)
-            self._versions.collect(version)
+            for path, data in documents.documents_of(head.manifests, self.store, names, brought).items():
+                if data is None:
+                    _remove(self.store.label(path))
+                else:
+                    local.replace(self.store.label(path), data, self.staging)
+            self._remove_unlisted(head.manifests)
+            self._versions.collect(head.manifests)
+            return head
 
     def _remove_unlisted(self, version: Manifests) -> None:
-        """Indexes and parts of the table that no manifest lists."""
-        listed = versions.files_of(version)
+        """Delete the indexes and the parts of the table that neither a manifest nor a tag lists."""
+        listed = versions.files_of(version).keys() | self._versions.tagged_paths_without_link()
         for split in version:
             for inner in ("index/", "table/"):
                 folder = folder_of(split) + inner
@@ -299,18 +350,17 @@ class FolderTarget(Target):
     def tags(self) -> dict[str, str]:
         return read_tags(self.store, "")
 
-    def create_tag(self, name: str, revision: str | None) -> str:
+    def create_tag(self, name: str, version: Snapshot, may_be_damaged: bool = False) -> None:
         with self.exclusive():
-            latest = self.existing_head()
-            version = self.version(revision) if revision else latest
+            latest = self.head()
             tags = self.tags()
-            check_tag_is_free(self.label, name, tags.get(name), self.revision_of(version))
+            check_tag_is_free(self.label, name, tags.get(name), version.revision)
             try:
-                self._versions.keep_for_tag(version.manifests, latest.manifests)
-                self._versions.write_tags(tags | {name: self.revision_of(version)})
+                self._versions.keep_for_tag(version.manifests, latest.manifests, may_be_damaged)
+                self._versions.write_tags(tags | {name: version.revision})
             finally:
-                self._versions.collect(latest.manifests)
-            return self.revision_of(version)
+                if not may_be_damaged:  # Else a restore is under way, and has just linked the files that it needs.
+                    self._versions.collect(latest.manifests)
 
     def delete_tag(self, name: str) -> None:
         with self.exclusive():

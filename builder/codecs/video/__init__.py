@@ -1,0 +1,1 @@
+"""Frames from videos, on PyAV."""
