@@ -61,12 +61,6 @@ class EarlierImports:
         # With these options, the caller has said what is to happen to poses that are there.
         self.passes_over_equal_poses = not (options.get("replace") or options.get("update") or options.get("renumber"))
 
-    def has_take(self, split: str, name: str) -> bool:
-        table = self.tables.get(split)
-        if table is None or not table.has_takes:
-            return False
-        return name in scanning.values(table, ["sequence"], 0, Skipper("error"))[1]["sequence"]
-
     @property
     def categories(self) -> list[dict[str, Any]]:
         """The classes of all splits, which share one numbering."""

@@ -8,7 +8,7 @@ import numpy as np
 from typing_extensions import Unpack
 
 from ..codecs import npz
-from ..errors import ConflictError, UsageError, abbreviate, at_least
+from ..errors import UsageError, abbreviate, at_least
 from ..format.layouts import Place
 from ..storage.local import PathLike
 from ..write.options import PackOptions, takes_pack_options
@@ -79,8 +79,8 @@ def import_capture(
     """
     if frames is not None:
         at_least("frames", frames, 1)
-    earlier = EarlierImports(dest, options)
-    found = capture.read(src, earlier.geometry, videos, calibration, tracks2d, tracks3d, joints, offsets or {}, rescale)
+    declared = EarlierImports(dest, options).geometry
+    found = capture.read(src, declared, videos, calibration, tracks2d, tracks3d, joints, offsets or {}, rescale)
     name = take_name(src, name)
     are_folders = {os.path.isdir(path) for path in found.footage.values()}
     if are_folders == {True}:
@@ -93,24 +93,15 @@ def import_capture(
     else:
         writer_options: dict[str, Any] = {key: value for key, value in options.items() if key in _WRITER_OPTIONS}
         with ShardWriter(dest, split=split, geometry=found.geometry, **writer_options) as writer:
-            try:
-                writer.add_take(
-                    name,
-                    videos={f"rgb/{camera}": path for camera, path in found.footage.items()},
-                    per_frame={file: _arrays(tracks, min_score) for file, tracks in _track_files(found).items()},
-                    constant={f"camera/{camera}.npz": each.arrays() for camera, each in found.calibrations.items()},
-                    offsets=None if offsets is None else {f"rgb/{camera}": first for camera, first in offsets.items()},
-                    frames=frames,
-                    reencode=reencode,
-                )
-            except ConflictError as error:
-                if options.get("update") or options.get("replace") or not earlier.has_take(split, name):
-                    raise
-                raise ConflictError(
-                    f"{dest} has another take called {name}. If this is another recording, give it a name of its own "
-                    "with name= (--name). If it is a correction, pass update=True (--update), or replace=True "
-                    "(--replace) to drop all that the stored take has."
-                ) from error
+            writer.add_take(
+                name,
+                videos={f"rgb/{camera}": path for camera, path in found.footage.items()},
+                per_frame={_file_name(place): _arrays(each, min_score) for place, each in _tracks(found).items()},
+                constant={f"camera/{camera}.npz": each.arrays() for camera, each in found.calibrations.items()},
+                offsets=None if offsets is None else {f"rgb/{camera}": first for camera, first in offsets.items()},
+                frames=frames,
+                reencode=reencode,
+            )
         report = writer.report
     report.found = found.found
     return report
@@ -120,11 +111,15 @@ def take_name(src: PathLike, name: str | None) -> str:
     return name or os.path.basename(os.path.abspath(os.path.expanduser(src)))
 
 
-def _track_files(found: Capture) -> dict[str, Tracks]:
-    files = {f"{capture.COLUMNS[2]}/{camera}.npz": tracks for camera, tracks in found.tracks2d.items()}
+def _tracks(found: Capture) -> dict[Place, Tracks]:
+    by_place = {Place(capture.COLUMNS[2], camera, "npz"): tracks for camera, tracks in found.tracks2d.items()}
     if found.tracks3d:
-        files[f"{capture.COLUMNS[3]}.npz"] = found.tracks3d
-    return files
+        by_place[Place(capture.COLUMNS[3], None, "npz")] = found.tracks3d
+    return by_place
+
+
+def _file_name(place: Place) -> str:
+    return f"{place.column}/{place.view}.npz" if place.view else f"{place.column}.npz"
 
 
 def _arrays(tracks: Tracks, min_score: float) -> dict[str, np.ndarray]:
@@ -167,9 +162,9 @@ def _poses_of_frames(
             "those, pass offsets={} (--shortest). If they count differently, pass offsets (--offsets CAMERA=FRAME)."
         )
     arrays, rows = {}, {}
-    for file, tracks in _track_files(found).items():
-        arrays[file] = _arrays(tracks, min_score)
-        rows[file] = _rows_of_frames(file, tracks, numbers, start, may_differ=offsets is not None)
+    for place, tracks in _tracks(found).items():
+        arrays[place] = _arrays(tracks, min_score)
+        rows[place] = _rows_of_frames(place.view, tracks, numbers, start, may_differ=offsets is not None)
     constant = {Place("camera", view, "npz"): npz.dumps(each.arrays()) for view, each in found.calibrations.items()}
 
     poses = []
@@ -177,17 +172,16 @@ def _poses_of_frames(
         files: dict[Place, Content] = {}
         for camera, own in images.items():
             files[importing.place_of("rgb", camera, own[number])] = own[number]
-        for file, of_file in arrays.items():
-            column, _, view = file.removesuffix(".npz").partition("/")
-            row = rows[file][position]
-            files[Place(column, view or None, "npz")] = npz.dumps({key: each[row] for key, each in of_file.items()})
+        for place, of_file in arrays.items():
+            row = rows[place][position]
+            files[place] = npz.dumps({key: each[row] for key, each in of_file.items()})
         poses.append(importing.pose(f"{name}/{number}", files | constant))
     return poses
 
 
-def _rows_of_frames(file: str, tracks: Tracks, numbers: list[int], start: int, may_differ: bool) -> list[int]:
+def _rows_of_frames(camera: str | None, tracks: Tracks, numbers: list[int], start: int, may_differ: bool) -> list[int]:
     """Return the row of the tracks for each of these frames, whose files are counted from `start`."""
-    count, camera = len(tracks.points), file.removesuffix(".npz").partition("/")[2]
+    count = len(tracks.points)
     whose = f"The tracks of {camera}" if camera else "The 3D tracks"
     if tracks.is_sparse:
         if not start or (tracks.first_listed, count - 1) == (1, numbers[-1]):

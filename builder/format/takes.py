@@ -69,6 +69,11 @@ def span_in(name: str) -> range:
     return range(int(match[1]), int(match[2]) + 1) if match else range(0)
 
 
+def take_in(name: str) -> str:
+    """Return the take of a segment that is called like walk/0-999."""
+    return name.rpartition("/")[0]
+
+
 def table_column(video_column: str) -> str:
     return f"{video_column}_packets"
 

@@ -29,6 +29,7 @@ from ..storage.source import Source, locate
 from . import splits
 from .config import PoseShardsConfig
 from .dataset import as_ours
+from .datasets_internals import optional_source_lock
 from .examples import Examples, Load
 from .ordered_examples import OrderedExamples
 from .streams import TableStream
@@ -98,7 +99,12 @@ class ShardBuilder(datasets.GeneratorBasedBuilder):
         options["identity"] = hashlib.sha256(repr(described).encode()).hexdigest()[:16]
         self._makes_features = options.get("features") is None
         self._caching = False
-        super().__init__(config_name=config_name, **options)
+        with optional_source_lock(self):
+            super().__init__(config_name=config_name, **options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with optional_source_lock(self):
+            super().__setstate__(state)
 
     def _etags(self) -> list[Any]:
         if isinstance(self._data, RowTable):

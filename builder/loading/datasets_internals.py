@@ -3,11 +3,14 @@
 The private methods that we override are in builder.py and examples.py. Everything else that is private is here.
 """
 
+import contextlib
 import functools
+import inspect
 import itertools
 import threading
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import datasets
@@ -33,6 +36,21 @@ def _private(dataset: Any, attribute: str) -> Any:
     if not hasattr(dataset, attribute):
         raise changed(f"the attribute {attribute} of its streams")
     return getattr(dataset, attribute)
+
+
+@contextlib.contextmanager
+def optional_source_lock(builder: datasets.DatasetBuilder) -> Iterator[None]:
+    """Let a builder be made or unpickled where its package is installed read-only.
+
+    As the last step of both, datasets 3 makes a lock file beside the package. It then patches the modules that the
+    builder imports, which ours do not need.
+    """
+    try:
+        yield
+    except OSError as error:
+        package = Path(inspect.getfile(type(builder))).resolve().parent.parent
+        if not IS_VERSION_3 or str(error.filename) != f"{package}.lock":
+            raise
 
 
 def calling_dataset() -> Any:

@@ -74,7 +74,7 @@ class Branch:
             yield
         except hub_errors.HFValidationError as error:
             raise UsageError(retry.first_line(error)) from None
-        except (hub_errors.OfflineModeIsEnabled, RuntimeError, ValueError, OSError) as error:
+        except (RuntimeError, ValueError, OSError) as error:
             status = getattr(getattr(error, "response", None), "status_code", None)
             hint = " Check the name, and that your token may write there." if status in (401, 403, 404) else ""
             said = retry.first_line(error) if status else " ".join(str(error).split())

@@ -25,8 +25,11 @@ def hub_call(what: str, call: Callable[[], T]) -> T:
     """Call `huggingface_hub`, which retries few of its requests and gives none a timeout."""
 
     def with_timeouts() -> T:
-        with _timeouts.installed(huggingface_hub.get_session()):
-            return call()
+        try:
+            with _timeouts.installed(huggingface_hub.get_session()):
+                return call()
+        except hub_errors.OfflineModeIsEnabled:  # It is a ConnectionError, which would be tried again.
+            raise TransferError(f"{what} needs the Hub, which HF_HUB_OFFLINE has switched off. Unset it.") from None
 
     return retry.call(what, with_timeouts)
 
@@ -96,7 +99,7 @@ def pin(repo_id: str, revision: str | None, token: Token) -> str:
             f"{repo_id} is no local path, and no dataset on the Hub that you may read. "
             "If it is private or gated, pass a token or run `hf auth login`."
         ) from None
-    except (hub_errors.HfHubHTTPError, hub_errors.OfflineModeIsEnabled, hub_errors.LocalTokenNotFoundError) as error:
+    except (hub_errors.HfHubHTTPError, hub_errors.LocalTokenNotFoundError) as error:
         raise TransferError(
             f"{repo_id} is no local path, and asking the Hub failed: {retry.first_line(error)}"
         ) from None
@@ -108,7 +111,7 @@ def read_tags(repo_id: str, token: Token) -> dict[str, str]:
     api = huggingface_hub.HfApi(token=token)
     try:
         refs = hub_call(f"Listing the tags of {repo_id}", lambda: api.list_repo_refs(repo_id, repo_type="dataset"))
-    except (hub_errors.HfHubHTTPError, hub_errors.OfflineModeIsEnabled) as error:
+    except hub_errors.HfHubHTTPError as error:
         raise TransferError(f"The Hub refuses to list the tags of {repo_id}: {retry.first_line(error)}") from None
     return {name: pin(repo_id, name, token) for name in sorted(tag.name for tag in refs.tags)}
 

@@ -36,11 +36,8 @@ class Finding(NamedTuple):
     view: View
     arrays: Arrays  # Empty if their shapes are wrong.
     offsets: np.ndarray  # From each visible keypoint to its reprojection.
+    error: float | None
     faults: Faults
-
-    @property
-    def error(self) -> float | None:
-        return faults.error_of(self.view.geometry, self.offsets)
 
 
 class _Error(NamedTuple):
@@ -108,7 +105,7 @@ def check(
     _note_cameras(report, by_camera, next(iter(samples)), tolerance, first.has_takes)
     for own, poses in samples.items():
         _check_together(report, own, poses, first.is_cropped)
-        _try_conventions(report, own, poses, own.pixel_tolerance if tolerance is None else tolerance, first.is_cropped)
+        _try_conventions(report, own, poses, _allowed(own, tolerance), first.is_cropped)
 
     report.geometry = next(iter(samples)) if len(samples) == 1 else geometry
     if report.proposed:
@@ -118,6 +115,11 @@ def check(
     if not (report.proposed or report.ok or report.problems):
         report.advice.append("The geometry has too few roles. propose=True (--propose) looks for more.")
     return report
+
+
+def _allowed(geometry: Geometry, tolerance: float | None) -> float:
+    """Return how many pixels a keypoint may be off. The caller's tolerance takes the place of the declared one."""
+    return geometry.pixel_tolerance if tolerance is None else tolerance
 
 
 def _check_views(
@@ -171,14 +173,15 @@ def findings(views: Iterable[View], tolerance: float | None = None, are_crops: b
 
 def _finding(view: View, tolerance: float | None, is_crop: bool) -> Finding:
     geometry = view.geometry
-    allowed = geometry.pixel_tolerance if tolerance is None else tolerance
     try:
         arrays = view.arrays()
         offsets = faults.offsets(geometry, arrays)
-        found = faults.of_view(geometry, arrays, faults.error_of(geometry, offsets), allowed, is_crop)
-    except UsageError as error:
-        return Finding(view, {}, np.empty((0, 2)), {"shapes": str(error).removeprefix(f"In {view.row['key']}, ")})
-    return Finding(view, arrays, offsets, {"shapes": None} | found)
+        error = faults.error_of(geometry, offsets)
+        found = faults.of_view(geometry, arrays, error, _allowed(geometry, tolerance), is_crop)
+    except UsageError as refusal:
+        reason = str(refusal).removeprefix(f"In {view.row['key']}, ")
+        return Finding(view, {}, np.empty((0, 2)), None, {"shapes": reason})
+    return Finding(view, arrays, offsets, error, {"shapes": None} | found)
 
 
 def _compared(group: list[Finding], tolerance: float | None, are_crops: bool) -> list[Finding]:
@@ -190,7 +193,7 @@ def _compared(group: list[Finding], tolerance: float | None, are_crops: bool) ->
 
 def _with_triangulation(group: list[Finding], tolerance: float | None) -> list[Finding]:
     geometry = group[0].view.geometry
-    allowed = geometry.pixel_tolerance if tolerance is None else tolerance
+    allowed = _allowed(geometry, tolerance)
     by_instance: dict[int | None, list[int]] = {}
     for position, finding in enumerate(group):
         if not any(finding.faults.values()) and triangulation.can_take_part(geometry, finding.arrays):
@@ -200,15 +203,15 @@ def _with_triangulation(group: list[Finding], tolerance: float | None) -> list[F
         all_offsets = triangulation.offsets(geometry, [group[position].arrays for position in positions])
         for position, offsets in zip(positions, all_offsets, strict=True):
             if (error := faults.error_of(geometry, offsets)) is not None:
-                fault = {"reprojection": faults.reprojection_fault(geometry, error, allowed)}
-                result[position] = group[position]._replace(offsets=offsets, faults=group[position].faults | fault)
+                found = group[position].faults | {"reprojection": faults.reprojection_fault(geometry, error, allowed)}
+                result[position] = group[position]._replace(offsets=offsets, error=error, faults=found)
     return result
 
 
 def _with_depth_faults(group: list[Finding], are_crops: bool) -> list[Finding]:
     geometry = group[0].view.geometry
     surfaces, suspects = {}, set()
-    for view, arrays, _, found in group:
+    for view, arrays, _, _, found in group:
         if depth.can_place(geometry, arrays) and not any(map(found.get, ("NaNs", "rotations", "sizes"))):
             surfaces[view.row["key"]] = Surface.of(geometry, arrays)
         if found.get("reprojection"):
@@ -220,12 +223,12 @@ def _with_depth_faults(group: list[Finding], are_crops: bool) -> list[Finding]:
 def _note_cameras(
     report: CheckReport, by_camera: blame.CameraEvidence, geometry: Geometry, tolerance: float | None, has_takes: bool
 ) -> None:
-    allowed = geometry.pixel_tolerance if tolerance is None else tolerance
+    allowed = _allowed(geometry, tolerance)
     report.cameras = by_camera.errors()
     # The tolerance of tracks is for one frame. The median over all frames is much steadier.
     wrong = by_camera.wrong(allowed / 4 if geometry.tracks else allowed)
-    problems = [(camera, by_camera.sentence(camera, wrong)) for camera in wrong]
-    equal = [pair for pair in by_camera.equal_pairs() if not set(pair) & set(wrong)]
+    problems = list(wrong.items())
+    equal = [pair for pair in by_camera.equal_pairs() if not set(pair) & wrong.keys()]
     if geometry.tracks or has_takes:
         problems += [(other, f"The camera {other} equals {one}, so one of them is wrong.") for one, other in equal]
     elif equal:  # A renderer may well use one camera for two views.

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ..errors import ConflictError, DamagedError, MissingError, UsageError, abbreviate
-from ..format import layouts
+from ..format import layouts, takes
 from ..format.removals import Removal
 from ..format.schema import Schema
 from ..shards.indexed_shard import IndexedShard
@@ -16,6 +15,8 @@ from .jobs import Comparison, Job, Mode
 from .pose_ids import name_checksum
 from .poses import NAME, Pose, file_checksum, prefetched, stored_poses
 from .targets.target import Target
+
+_NAME_OF_ITS_OWN = "If this is another recording, give it a name of its own (--name, for import-capture)."
 
 
 def with_comparisons(jobs: Sequence[Job], target: Target, head: Snapshot, runner: Runner) -> list[Job]:
@@ -142,8 +143,8 @@ def conflicts_among(jobs: Sequence[Job], label: str) -> dict[int, ConflictError]
                 different += job.comparison.different
     errors = {}
     if different:
-        names = {pose.id: pose.name for job in jobs for pose in job.poses if pose.name}
-        errors = dict.fromkeys(different, other_content(label, [names.get(pose, pose) for pose in different]))
+        by_id = {pose.id: pose for job in jobs for pose in job.poses}
+        errors = dict.fromkeys(different, other_content(label, [by_id[pose_id] for pose_id in different]))
     return errors | {pose: other_pose(pose, name) for pose, name in other_poses.items()}
 
 
@@ -156,15 +157,20 @@ def other_pose(pose: int | str, name: str) -> ConflictError:
 
 def other_take(label: str, take: str) -> ConflictError:
     return ConflictError(
-        f"{label} already has a take {take} of another length or with other keyframes. Give this one another name. To "
-        "replace that, remove it first, or add this one with replace=True (--replace)."
+        f"{label} already has a take {take} of another length or with other keyframes. {_NAME_OF_ITS_OWN} To "
+        "replace the stored one, pass replace=True (--replace)."
     )
 
 
-def other_content(label: str, poses: list[Any]) -> ConflictError:
-    has_names = any(isinstance(pose, str) for pose in poses)
-    listed = abbreviate(sorted(poses, key=str) if has_names else sorted(poses))
-    remedy = "give them other names" if has_names else "renumber=True (--renumber) gives them free ids"
+def other_content(label: str, poses: Sequence[Pose]) -> ConflictError:
+    if take_names := {takes.take_in(pose.name) for pose in poses if pose.name and pose.frames}:
+        return ConflictError(
+            f"{label} already has a take {abbreviate(sorted(take_names))} with other content. {_NAME_OF_ITS_OWN} For a "
+            "correction, pass update=True (--update), or replace=True (--replace) to drop all that the stored take has."
+        )
+    names = sorted(pose.name for pose in poses if pose.name)
+    listed = abbreviate([*sorted(pose.id for pose in poses if not pose.name), *names])
+    remedy = "give them other names" if names else "renumber=True (--renumber) gives them free ids"
     return ConflictError(
         f"{label} already has pose {listed} with other content. "
         "To add or replace single files, pack with update=True (--update). To replace those poses whole, pass "

@@ -365,7 +365,7 @@ class Transaction:
         """Segments are matched by name, so those of a take that is cut in other places would stand beside these."""
         names_by_take: dict[str, set[str]] = {}
         for name in (pose.name for pose in poses if pose.name and pose.frames):
-            names_by_take.setdefault(name.rpartition("/")[0], set()).add(name)
+            names_by_take.setdefault(takes.take_in(name), set()).add(name)
         for take, names in names_by_take.items():
             stored = [each for pose_id, each in self._ids.segments_of(take, split).items() if pose_id not in going]
             spans = sorted({*map(takes.span_in, names), *(segment.span for segment in stored)}, key=min)

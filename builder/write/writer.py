@@ -393,9 +393,11 @@ class ShardWriter:
         if comparison.other_poses:
             conflict = comparing.other_pose(pose.name or pose.id, comparison.other_poses[pose.id])
         elif comparison.different and self._change.mode == "add":
-            conflict = comparing.other_content(self._target.split_label(self._change.split), [pose.name or pose.id])
+            conflict = comparing.other_content(self._target.split_label(self._change.split), [pose])
         else:
             return bool(comparison.same)
+        if pose.frames:
+            raise conflict
         raise ConflictError(f"{conflict} One call of add takes all the views of a pose.")
 
     def _check_stored(self, pose: Pose, shard_name: str) -> None:

@@ -142,7 +142,7 @@ def test_3d_tracks_can_come_later_and_takes_with_and_without_them_share_a_set():
 
 def test_another_recording_in_a_folder_of_the_same_name_is_told_to_take_a_name():
     ps.import_capture(captures.sleap("day1/session"), "shards")
-    with pytest.raises(ps.ConflictError, match=r"another take called session.*--name"):
+    with pytest.raises(ps.ConflictError, match=r"a take session with other content.*--name"):
         ps.import_capture(captures.sleap("day2/session", noise=1), "shards")
 
 

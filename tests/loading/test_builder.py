@@ -236,3 +236,17 @@ def test_plain_datasets_reads_the_webdataset_layout_also_after_an_append(expecte
 def test_plain_datasets_refuses_the_tree_layout_and_says_what_to_use(shards, streaming):
     with pytest.raises(FileNotFoundError, match=r"use pose_shards\.load_dataset"):
         datasets.load_dataset("shards", streaming=streaming)
+
+
+def test_a_builder_works_where_no_file_can_be_made_beside_its_package(shards, expected):
+    script = b"import pose_shards\n\n\nclass Builder(pose_shards.PoseShards):\n    pass\n"
+    renders.write("installed", {"loading/installed_builder.py": script})
+    os.mkdir("installed.lock")  # It stops root too, which permissions would not.
+    code = """
+import pickle, sys
+sys.path.append("installed/loading")
+from installed_builder import Builder
+builder = pickle.loads(pickle.dumps(Builder(data_dir="shards", cache_dir="arrow")))
+print(*(row["key"] for row in builder.as_streaming_dataset("train")))
+"""
+    assert python(code).split() == keys(expected)

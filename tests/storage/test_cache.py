@@ -75,6 +75,21 @@ print(len(ps.load_dataset("{REPO}", split="train", cache_dir="arrow")), len(list
     assert (python(code, env=environment | {"HF_HUB_OFFLINE": "1"}), hub.seen) == ("18 18\n", [])
 
 
+@pytest.mark.builder
+def test_a_hub_that_is_switched_off_is_named_and_not_waited_for(hub):
+    code = f"""
+import time, pose_shards as ps
+time.sleep = None
+for call in (ps.ShardReader, ps.ShardWriter):
+    try:
+        call("hf://datasets/{REPO}")
+    except ps.TransferError as error:
+        print(error)
+"""
+    said = python(code, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert said.count("HF_HUB_OFFLINE has switched off") == 2
+
+
 HARMS = {
     "a bit": lambda path: renders.flip(path, path.stat().st_size // 2),
     "cut": lambda path: os.truncate(path, 5),

@@ -86,26 +86,25 @@ class CameraEvidence:
         """Return the median error of all joints that each camera has seen."""
         return {camera: float(np.median(errors)) for camera, errors in self._errors.items()}
 
-    def wrong(self, allowed: float) -> list[str]:
-        """Return the cameras whose error is above `allowed` and far above that of at least two others, worst first."""
-        errors = {name: error for name, error in self.errors().items() if len(self._errors[name]) >= _FEWEST_JOINTS}
-        if len(errors) < 3:
-            return []
-        typical = sorted(errors.values())[(len(errors) - 1) // 2]
-        wrong = [camera for camera, error in errors.items() if error > max(allowed, _OUTLIER * typical)]
-        return sorted(wrong, key=errors.__getitem__, reverse=True)
+    def wrong(self, allowed: float) -> dict[str, str]:
+        """Return a sentence for each camera that is above `allowed` and far above two others or more, worst first."""
+        errors = self.errors()
+        judged = {name: error for name, error in errors.items() if len(self._errors[name]) >= _FEWEST_JOINTS}
+        if len(judged) < 3:
+            return {}
+        typical = sorted(judged.values())[(len(judged) - 1) // 2]
+        wrong = [camera for camera, error in judged.items() if error > max(allowed, _OUTLIER * typical)]
+        wrong.sort(key=errors.__getitem__, reverse=True)
+        others = [error for camera, error in errors.items() if camera not in wrong]
+        return {camera: self._sentence(camera, errors[camera], others) for camera in wrong}
 
     def equal_pairs(self) -> list[tuple[str, str]]:
         """Return the cameras that have the very same extrinsics in some pose."""
         return list(self._equal)
 
-    def sentence(self, camera: str, wrong: Collection[str]) -> str:
-        errors = self.errors()
-        others = [error for name, error in errors.items() if name not in wrong]
+    def _sentence(self, camera: str, error: float, others: Collection[float]) -> str:
         span = " to ".join(dict.fromkeys(map(_rounded, (min(others), max(others)))))
-        own = (
-            "looks away from the joints" if errors[camera] == math.inf else f"is {_rounded(errors[camera])} pixels off"
-        )
+        own = "looks away from the joints" if error == math.inf else f"is {_rounded(error)} pixels off"
         twins = [name for pair in self._equal if camera in pair for name in pair if name != camera]
         ending = f", and it equals {abbreviate(twins)}" if twins else ""
         return f"The camera {camera} {own}, the others {span}{ending}."
