@@ -24,6 +24,14 @@ from pose_shards_builder.write import edits, pack, versioning
 
 how, *command = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # Also when the tests run as a background job.
+
+def is_step(name, path):
+    if name == "fsync":
+        return how != "kill"  # It can fail or be interrupted, but changes nothing that a later process sees.
+    if name == "mkdir":
+        return not os.path.lexists(path)
+    return name != "unlink" or os.path.lexists(path)
+
 for line in sys.stdin:
     if not (child := os.fork()):
         left = int(line)
@@ -31,6 +39,8 @@ for line in sys.stdin:
         def counted(call):
             def stepping(*arguments, **options):
                 global left
+                if "dir_fd" not in options and not is_step(call.__name__, arguments[0]):
+                    return call(*arguments, **options)
                 left -= 1
                 if left == 0 and how == "full disk":
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
