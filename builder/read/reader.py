@@ -400,7 +400,7 @@ class ShardReader:
         """
         import pyarrow
 
-        from .scanning import arrow_column
+        from .arrow_columns import arrow_column
 
         fields = [fields] if isinstance(fields, str) else fields
         wanted = list(dict.fromkeys([*self.row_table.fixed, *fields]))

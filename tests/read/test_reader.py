@@ -168,6 +168,16 @@ def test_nothing_imports_torch_and_the_command_no_datasets(shards):
     ).endswith("False False\n")
 
 
+def test_the_command_starts_without_numpy_and_packs_without_pyarrow(expected):
+    code = """
+import sys
+from pose_shards_builder.tools.cli.main import main
+assert "numpy" not in sys.modules
+print(main(["pack", "renders", "shards", "--workers", "1"]), "pyarrow" in sys.modules)
+"""
+    assert python(code).endswith("0 False\n")
+
+
 FILES = {"a.txt": b"one", "dir/" + "b" * 120: b"", "c.bin": bytes(range(256)) * 3}
 
 
