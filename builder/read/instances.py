@@ -123,7 +123,7 @@ def _positions_of_instances(views: list[Row], all_roles: list[ResolvedRoles]) ->
         )
     unseen = {position for position, is_absent in enumerate(zip(*absent, strict=False)) if all(is_absent)}
     crowds = {position for position, is_crowd in enumerate(zip(*flags, strict=True)) if any(is_crowd)}
-    return [position for position in range(max(counts, default=0)) if position not in unseen | crowds]
+    return sorted(set(range(max(counts, default=0))) - unseen - crowds)
 
 
 class _Picked(NamedTuple):

@@ -145,11 +145,17 @@ def partition(
     if not len(fractions) or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
         raise UsageError(f"The fractions {list(fractions)} must not be negative, and must add up to 1.")
     is_default = by is None
+    sequences = None
+    if by == "sequence" or (by is None and _may_have_sequences(table)):
+        sequences = _coded(table, "sequence", epoch, skipper)
     if by is None:
-        by = "sequence" if _has_sequences(table, epoch, skipper) else "pose"
+        by = "sequence" if sequences and _has_any_value(sequences) else "pose"
     if table.kind is RowKind.CLIP and by in ("pose", "pose_id", "key", "frame"):
         raise UsageError("Clips overlap, so their frames would be on both sides. Partition them with by='sequence'.")
-    numbers, keys, ambiguous = _partition_keys(table, by, epoch, skipper)
+    if sequences and by == "sequence":
+        numbers, keys, ambiguous = _sequence_keys(table, sequences, epoch, skipper)
+    else:
+        numbers, keys, ambiguous = _partition_keys(table, by, epoch, skipper)
     ambiguous = ambiguous or len(numbers) < len(table)
     depth = sum(isinstance(rule, PartRule) for rule in table.order()[-1])
     edges = [0.0, *itertools.accumulate(map(float, fractions[:-1])), 1.0]
@@ -177,16 +183,20 @@ def partition(
     ]
 
 
-def _has_sequences(table: RowTable, epoch: int, skipper: Skipper) -> bool:
-    if "sequence" not in table.queryable and not (table.has_poses and "name" in table.queryable):
-        return False
-    _, values, positions = _coded(table, "sequence", epoch, skipper)
+def _may_have_sequences(table: RowTable) -> bool:
+    return "sequence" in table.queryable or (table.has_poses and "name" in table.queryable)
+
+
+def _has_any_value(coded: _Coded) -> bool:
+    _, values, positions = coded
     return any(values[position] is not None for position in np.unique(positions).tolist())
 
 
-def _sequence_keys(table: RowTable, epoch: int, skipper: Skipper) -> tuple[np.ndarray, np.ndarray, bool]:
+def _sequence_keys(
+    table: RowTable, sequences: _Coded, epoch: int, skipper: Skipper
+) -> tuple[np.ndarray, np.ndarray, bool]:
     """Like `_partition_keys`. A pose that is in no sequence is placed as with by="pose"."""
-    numbers, values, positions = _coded(table, "sequence", epoch, skipper)
+    numbers, values, positions = sequences
     keys = np.array([shuffling.key(_group_text(value)) for value in values], np.uint64)[positions]
     is_alone = np.array([value is None for value in values], bool)[positions]
     if is_alone.any():
@@ -200,8 +210,6 @@ def _group_text(value: Any) -> str:
 
 def _partition_keys(table: RowTable, by: str, epoch: int, skipper: Skipper) -> tuple[np.ndarray, np.ndarray, bool]:
     """The rows that can be read, the number that places each, and whether `by` alone fails to name those numbers."""
-    if by == "sequence":
-        return _sequence_keys(table, epoch, skipper)
     pose_ids = table.from_index("pose_id") if by in ("pose", "pose_id") else None
     if pose_ids is not None:
         numbers, keys = np.arange(len(table)), pose_ids

@@ -328,7 +328,7 @@ class Transaction:
                 plan = Plan(self._replacement[1].jobs, {})
             else:
                 plan = self._plan(head, request, rules)
-                if any(shard.job.key in plan.keys for shard in self._pending.deferred):
+                if not plan.keys.isdisjoint(shard.job.key for shard in self._pending.deferred):
                     return False
                 plan = self._compared(head, plan, request, rules)
         if self.dry_run:
