@@ -36,6 +36,10 @@ def read(source, route="reader", split="train", **options):
     return list(ps.load_dataset(source, split=split, **THROUGH_DATASETS[route] | options))
 
 
+def notes(source, split="train", **options):
+    return {row.get("name") or row["pose_id"]: row["note"] for row in ps.ShardReader(source, split, **options)}
+
+
 def exact(value):
     """A form of a value that compares equal only if types, dtypes, shapes and bits all do."""
     if isinstance(value, PIL.Image.Image):

@@ -1,7 +1,6 @@
 """What a set has from earlier imports. A project that is imported again adds only what is new, under the same names."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,8 +111,7 @@ class EarlierImports:
                 arrays["keypoints"] = np.pad(arrays["keypoints"], [(0, 0), (0, added), (0, 0)])
                 files.setdefault(view.row["pose_id"], {})[f"npz/{view.row['view']}.npz"] = npz.dumps(arrays)
             change.put([Pose(pose, tuple(own), ListedFiles(list(own.values()))) for pose, own in files.items()], split)
-        stored = merging.as_json(geometry.as_stored())
-        change.amend("train", lambda version: replace(version["train"], geometry=stored))
+        merging.set_geometry(change, geometry)
         with change:
             change.commit(atomic=True)
         self.geometry = geometry

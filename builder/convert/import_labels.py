@@ -30,6 +30,7 @@ from .labels.model import Frame, LabelledSet
 from .orientation import LabelledPhoto, Turn
 
 _NO_CLASS = "object"
+_MAY_GROW = {"joints", "bones", "flip_pairs", "per_instance"}  # An import may add to these parts of a geometry.
 _KINDS = "a DeepLabCut CSV or project, a SLEAP .slp file, a Label Studio JSON export, or a YOLO pose folder"
 
 
@@ -310,7 +311,7 @@ def _geometry(labelled: LabelledSet, frames: list[Frame], layout: _ArrayLayout, 
     )
     if stored is None or stored.joints != own.joints[: len(stored.joints)]:
         return own
-    if set(own.differences(stored)) - {"joints", "bones", "flip_pairs", "per_instance"}:
+    if set(own.differences(stored)) - _MAY_GROW:
         return own
     known_bones = set(map(frozenset, stored.bones))
     flip_pairs = own.flip_pairs if stored.flip_pairs is None else stored.flip_pairs
@@ -337,9 +338,8 @@ def _widened_pairs(stored: Geometry, own: Geometry) -> list[Any] | None:
 
 
 def _adds_to(stored: Geometry, geometry: Geometry) -> bool:
-    may_grow = {"joints", "bones", "flip_pairs", "per_instance"}
     differing = set(geometry.differences(stored))
-    return bool(differing) and differing <= may_grow and geometry.joints[: len(stored.joints)] == stored.joints
+    return bool(differing) and differing <= _MAY_GROW and geometry.joints[: len(stored.joints)] == stored.joints
 
 
 def _flip_pairs(skeleton: Any) -> list[tuple[int, int]] | None:

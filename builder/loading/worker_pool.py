@@ -83,14 +83,10 @@ def runs_user_code(reader: ShardReader) -> bool:
 
 def make_batch(reader: ShardReader, task: Task, allocate: collate.Allocate) -> Batch:
     """Read and stack the rows of a task. This seeds the process's random states, if the reader `runs_user_code`."""
+    if reader.transform is not None:
+        return collate.stack([row for _, row in make_rows(reader, task, may_be_empty=False)], allocate)
     if runs_user_code(reader):
         seed_all(task.seed, "batch", *_draw_key(task.numbers[0]))
-    if reader.transform is not None:
-        had_torch = "torch" in sys.modules
-        rows = _mapped_rows(reader, task)
-        if not had_torch and "torch" in sys.modules:
-            return make_batch(reader, task, allocate)  # The function has imported torch, and drew from it unseeded.
-        return collate.stack(rows, allocate)
     if type(reader) is not ShardReader or reader.row_table.kind.items:
         return collate.stack(reader.batch(task.numbers, task.epoch), allocate)
     # Each row has one image in a column, so crops can go straight into the batch.
@@ -98,24 +94,20 @@ def make_batch(reader: ShardReader, task: Task, allocate: collate.Allocate) -> B
     return collate.stack([row for _, row in reader._unmapped(task.numbers, task.epoch, slots.next)], allocate, slots)
 
 
-def make_rows(reader: ShardReader, task: Task) -> list[tuple[int, Any]]:
-    """Return the rows of a part of a batch that can be read, each after its position in the task."""
+def make_rows(reader: ShardReader, task: Task, may_be_empty: bool) -> list[tuple[int, Any]]:
+    """Return the rows of a task that can be read, each after its position there.
+
+    The draws are seeded for each row, so they do not depend on the worker, the rank or the batch size.
+    """
     seed_all(task.seed, "batch", *_draw_key(task.numbers[0]))
     had_torch = "torch" in sys.modules
     rows = []
-    for position, row in reader._unmapped(task.numbers, task.epoch, may_be_empty=True):
+    for position, row in reader._unmapped(task.numbers, task.epoch, may_be_empty=may_be_empty):
         if reader.transform is not None:
             seed_all(task.seed, *_draw_key(task.numbers[position]))
         rows.append((position, reader._mapped(row, task.numbers[position])))
-    return make_rows(reader, task) if not had_torch and "torch" in sys.modules else rows
-
-
-def _mapped_rows(reader: ShardReader, task: Task) -> list[Any]:
-    """The draws are seeded for each row, so they do not depend on the worker, the rank or the batch size."""
-    rows = []
-    for position, row in reader._unmapped(task.numbers, task.epoch):
-        seed_all(task.seed, *_draw_key(task.numbers[position]))
-        rows.append(reader._mapped(row, task.numbers[position]))
+    if not had_torch and "torch" in sys.modules:
+        return make_rows(reader, task, may_be_empty)  # The function has imported torch, and drew from it unseeded.
     return rows
 
 
@@ -350,7 +342,8 @@ def _answer(reader: ShardReader, task: Task, memory: np.ndarray) -> bytes:
             if task.worker is None:
                 batch: Any = make_batch(reader, task, pickler.allocate)
             else:
-                batch = [(position, pickler.shared(row)) for position, row in make_rows(reader, task)]
+                rows = make_rows(reader, task, may_be_empty=True)
+                batch = [(position, pickler.shared(row)) for position, row in rows]
         messages = [warning.message for warning in caught]
         return pickler.message(_Answer(batch, messages, reader.skipped - skipped_before))
     except Exception as error:

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from ..geometry.crop import images
 from ..geometry.crop.images import LazyImage, TiledImage
-from ..geometry.crop.regions import Footprint, Region, length_at_level, opencv
+from ..geometry.crop.regions import Footprint, Region, opencv, shape_at_level
 from ..storage.cache import SetCache
 from ..storage.entry_log import CHECKSUM_BYTES, Key
 
@@ -75,14 +75,9 @@ class Tiles(NamedTuple):
             body_offset,
         )
 
-    @property
-    def shape_at_level(self) -> tuple[int, ...]:
-        height, width, *rest = self.shape
-        return length_at_level(height, self.level), length_at_level(width, self.level), *rest
-
     def read(self, read: Read, footprint: Footprint, allocate: Callable[..., np.ndarray]) -> np.ndarray | None:
         """Return the image at this level, with only the footprint filled in, or None if a tile is damaged."""
-        shape = self.shape_at_level
+        shape = shape_at_level(self.shape, self.level)
         if self.is_compressed and shape[:2] == (self.tile_height, self.tile_width):
             only_tile = self._decompressed(read, 0, math.prod(shape) * self.dtype.itemsize)
             return None if only_tile is None else np.ndarray(shape, self.dtype, only_tile)
@@ -360,7 +355,7 @@ class CachedImage(TiledImage):
 
     def _region_to_keep(self, footprint: Footprint) -> Region:
         """The reach, unless that is nearly all, or the parts that are kept already are many or add up to the whole."""
-        height, width = (length_at_level(length, footprint.level) for length in self.shape[:2])
+        height, width = shape_at_level(self.shape, footprint.level)[:2]
         parts = [entry.region.area for entry in self.entries if entry.level == footprint.level]
         is_crowd = len(parts) >= _MOST_PARTS or sum(parts) >= height * width
         if is_crowd or footprint.reach.area >= _NEARLY_ALL * height * width:

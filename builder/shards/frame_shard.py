@@ -25,7 +25,7 @@ from ..format.schema import Schema
 from ..format.takes import Segment
 from ..geometry.crop import images
 from ..geometry.crop.images import TiledImage
-from ..geometry.crop.regions import Footprint, length_at_level
+from ..geometry.crop.regions import Footprint, shape_at_level
 from ..lazy import lazy
 from .contents import NAME_COLUMN
 from .frame_memory import FrameMemory
@@ -150,9 +150,8 @@ def _origins(stored: Index, lines: range, segment: Segment, column: str) -> Iter
     """Yield each distinct file that a segment has in a column, after the positions of the views that have it."""
     members = stored.column(column)[lines.start : lines.stop].tolist()
     is_per_frame = column in segment.per_frame or column == NAME_COLUMN
-    by_content: dict[
-        int, list[int]
-    ] = {}  # The webdataset layout repeats a shared file, and one copy is enough to read.
+    # The webdataset layout repeats a shared file, and one copy is enough to read.
+    by_content: dict[int, list[int]] = {}
     for place, member in enumerate(members):
         if member >= 0:
             by_content.setdefault(stored.checksums[member], []).append(place)
@@ -193,17 +192,6 @@ class FrameShard(Shard):
         index = self._index or self.index
         assert isinstance(index, FrameIndex)
         return index
-
-    def count(self, poses: bool) -> int:
-        if self.entry is None:
-            return super().count(poses)
-        return self.entry.poses if poses else self.entry.rows
-
-    @property
-    def pose_range(self) -> tuple[int, int] | None:
-        if self.entry and self.entry.pose_start is not None and self.entry.pose_end is not None:
-            return self.entry.pose_start, self.entry.pose_end
-        return super().pose_range
 
     def release(self) -> None:
         self.stored.release()
@@ -396,9 +384,7 @@ class VideoFrame(TiledImage):
         levels, region = footprint.level, footprint.region
         left, top, right, bottom = (edge << levels for edge in region)
         box = left, top, min(right, width), min(bottom, height)
-        result = images.scratch(
-            (length_at_level(height, levels), length_at_level(width, levels), *self.shape[2:]), self.dtype
-        )
+        result = images.scratch(shape_at_level(self.shape, levels), self.dtype)
         out = result[region.top : region.bottom, region.left : region.right]
         frame, turns = self._shard.decoded(self._origin, self._frame)
         if levels:

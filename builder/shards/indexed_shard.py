@@ -71,14 +71,6 @@ class IndexedShard(Shard):
     def version(self) -> str:
         return self.entry.sha256
 
-    def count(self, poses: bool) -> int:
-        return self.entry.poses if poses else self.entry.rows
-
-    @property
-    def pose_range(self) -> tuple[int, int] | None:
-        start, end = self.entry.pose_start, self.entry.pose_end
-        return None if start is None or end is None else (start, end)
-
     def _load_index(self) -> Index:
         entry, name = self.entry, self.folder + self.entry.index_name
         cache = None if self.store.local else self.store.cache

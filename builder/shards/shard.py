@@ -153,11 +153,16 @@ class Shard(ABC):
         return self._index is not None
 
     def count(self, poses: bool) -> int:
+        if self.entry:
+            return self.entry.poses if poses else self.entry.rows
         return len(self.index.pose_starts) - 1 if poses else len(self.index.pose_of)
 
     @property
     def pose_range(self) -> tuple[int, int] | None:
         """The lowest and the highest pose id, or None for a flat tar."""
+        if self.entry:
+            start, end = self.entry.pose_start, self.entry.pose_end
+            return None if start is None or end is None else (start, end)
         return None if self.index.flat else (self.index.pose_of[0], self.index.pose_of[-1])
 
     def pose_number(self, pose_id: int) -> int | None:

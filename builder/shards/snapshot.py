@@ -96,6 +96,14 @@ class Snapshot:
     def has_poses(self) -> bool:
         return any(manifest.shards for manifest in self.manifests.values())
 
+    @property
+    def has_takes(self) -> bool:
+        return any(takes.has_takes(manifest.schema) for manifest in self.manifests.values())
+
+    @property
+    def has_table(self) -> bool:
+        return any(manifest.table is not None for manifest in self.manifests.values())
+
     @lazy
     def retired_ids(self) -> id_ranges.Ranges:
         """The ids that were removed from any split. They are never handed out again."""

@@ -56,11 +56,10 @@ def declare(
     refuse_bare_hub_id(folder)
     change = Transaction(folder, token=token, storage_options=storage_options)
     check_fields_in(change.target, geometry)
-    stored = merging.as_json(geometry.as_stored())
     with change:
         change.adopt_bare_tars("train")
         change.target.existing_head()
-        change.amend("train", lambda version: replace(version["train"], geometry=stored))
+        merging.set_geometry(change, geometry)
         change.commit()
 
 
@@ -121,7 +120,7 @@ def remove(
     )
     if columns:
         _check_columns(splits, ids, columns)
-        if any(takes.has_takes(manifest.schema) for manifest in head.manifests.values()):
+        if head.has_takes:
             columns = [*columns, *map(takes.table_column, columns)]
         change.amend("train", _without_gone_roles)
     with change:

@@ -55,6 +55,12 @@ def merged_geometry(stored: dict[str, Any] | None, geometry: Geometry, label: st
     return geometry.merged_into(old)
 
 
+def set_geometry(change: Transaction, geometry: Geometry) -> None:
+    """Store a geometry in the place of the set's own."""
+    stored = as_json(geometry.as_stored())
+    change.amend("train", lambda version: replace(version["train"], geometry=stored))
+
+
 def add_geometry(change: Transaction, geometry: Geometry) -> Amendment:
     """Merge a geometry into the one that the set has when the change is committed."""
 

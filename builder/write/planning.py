@@ -3,6 +3,7 @@
 Nothing here writes. So the same request can be planned again when another writer has changed the set.
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -190,10 +191,10 @@ def _jobs_of(
     deleted = {name: _deleted_in(shard, deletions) for name, shard in shards.items()} if deletions else {}
     layout = settings.layout if settings else head.manifest(split).layout or "tree"
     names = sorted({*poses, *(name for name in deleted if deleted[name])})
-    frames: dict[str, dict[int, int]] = {name: {} for name in names}
-    for pose in (put.pose for put in puts if settings and put.pose.frames):
-        assert settings is not None
-        frames.get(settings.shard_of(pose.id), {})[pose.id] = pose.frames
+    frames: dict[str, dict[int, int]] = collections.defaultdict(dict)
+    for put in puts:
+        if settings and put.pose.frames:
+            frames[settings.shard_of(put.pose.id)][put.pose.id] = put.pose.frames
     return [
         Job(
             split, name, shards.get(name), layout, mode, poses.get(name, ()), deleted.get(name, {}), frames=frames[name]

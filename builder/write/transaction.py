@@ -232,7 +232,7 @@ class Transaction:
 
     def has_table(self, head: Snapshot) -> bool:
         """Return True if the set is to have a table. A new remote set gets one by default."""
-        if any(manifest.table is not None for manifest in head.manifests.values()):
+        if head.has_table:
             return True
         if self._makes_table is None:
             return not self.target.local and not head.has_poses

@@ -114,15 +114,11 @@ def restore(
     with change, change.target.exclusive():
         change.replace_all(functools.partial(_restoration, change.target, origin, f"Restore {revision}"))
         change.commit()
-    if _has_table(before) and not _has_table(origin):
+    if before.has_table and not origin.has_table:
         logger.warning(
             "%s had no table, so the set has none now. `pose-shards index --table` makes it again.", revision
         )
     return change.head.revision
-
-
-def _has_table(snapshot: Snapshot) -> bool:
-    return any(manifest.table is not None for manifest in snapshot.manifests.values())
 
 
 def _restoration(target: Target, origin: Snapshot, message: str, head: Snapshot) -> Replacement:

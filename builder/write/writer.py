@@ -259,8 +259,7 @@ class ShardWriter:
             raise UsageError("This ShardWriter is closed.")
         if self._holds_takes is None or not self._has_accepted:
             head = self._change.head
-            stored = any(takes.has_takes(manifest.schema) for manifest in head.manifests.values())
-            self._holds_takes = stored if head.has_poses else holds_takes
+            self._holds_takes = head.has_takes if head.has_poses else holds_takes
         if self._holds_takes and not holds_takes:
             raise UsageError(
                 f"{self._target.label} holds takes, which are written whole. Give add_take the values of all frames as "

@@ -77,12 +77,6 @@ def test_a_crop_of_part_of_a_frame_equals_that_of_the_whole_image(name, size):
     assert_same(of_video.batch(range(len(images)), 0), of_images.batch(range(len(images)), 0))
 
 
-def flip_byte(path, position):
-    data = bytearray(Path(path).read_bytes())
-    data[position] ^= 0x55
-    Path(path).write_bytes(data)
-
-
 def test_what_cannot_be_proved_is_refused_by_name_and_nothing_is_written():
     Path("grows.h264").write_bytes(
         Path(videos.write("a.h264")).read_bytes() + Path(videos.write("b.h264", size=(64, 96))).read_bytes()
@@ -123,7 +117,7 @@ def test_a_changed_byte_raises_for_its_group_alone_and_verify_finds_it():
         clip = next(member for member in tar if member.name.endswith(".mp4"))
         start = clip.offset_data + tar.extractfile(clip).read().index(b"mdat") + 4
     for position in (start + 900, start + 1500):
-        flip_byte("set/shard_00000.tar", position)
+        renders.flip("set/shard_00000.tar", position)
         with pytest.raises(ps.DamagedError, match=r"rgb/cam0.mp4 is damaged in the frames 0 to 9 of walk"):
             ps.ShardReader("set")[0]
         assert "rgb/cam0.mp4 is damaged" in command("verify", "set").out
@@ -131,7 +125,7 @@ def test_a_changed_byte_raises_for_its_group_alone_and_verify_finds_it():
             assert_same([row["rgb"] for row in ps.ShardReader("set", on_bad_files="skip")], wanted[10:])
         with quietly(), ps.Loader(ps.ShardReader("set", on_bad_files="skip"), 8, workers=2) as loader:
             assert sum(len(batch["key"]) for batch in loader) == 30
-        flip_byte("set/shard_00000.tar", position)
+        renders.flip("set/shard_00000.tar", position)
     assert ps.verify("set", decode=True, workers=1).ok
 
 

@@ -17,7 +17,7 @@ import pose_shards as ps
 
 import places
 import renders
-from checks import ROOT, assert_same, command, read
+from checks import ROOT, assert_same, command, notes, read
 from image_files import noise, oriented, saved
 from places import every_place, remote_places
 
@@ -30,10 +30,6 @@ def write(dest, poses, **options):
         for pose, text in poses.items():
             writer.add(pose, {"note/view.txt": text})
     return writer.report
-
-
-def notes(source, **options):
-    return {row.get("name") or row["pose_id"]: row["note"] for row in ps.ShardReader(source, **options)}
 
 
 def import_table(**options):

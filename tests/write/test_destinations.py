@@ -20,7 +20,7 @@ from pose_shards_builder.write.transaction import Transaction
 import hub_stand_in
 import places
 import renders
-from checks import COMMAND, ROOT, assert_same, command, python, read
+from checks import COMMAND, ROOT, assert_same, command, notes, python, read
 from places import every_place, remote_places, tars_among
 
 GEOMETRY = ps.Geometry(image="rgb", masks=["seg"], K="npz.K")
@@ -33,10 +33,6 @@ def write(dest, texts, **options):
         for pose, text in texts.items():
             writer.add(pose, {"note/view.txt": text})
     return writer.report
-
-
-def notes(source, split="train", **options):
-    return {row.get("name") or row["pose_id"]: row["note"] for row in ps.ShardReader(source, split, **options)}
 
 
 @pytest.mark.slow

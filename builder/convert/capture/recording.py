@@ -10,8 +10,8 @@ from ...codecs.registry import codec_for
 from ...codecs.video import files
 from ...errors import DecodeError, MissingError, NamingError, abbreviate
 from ...format import layouts, matching
-from ...text_files import find_csv_header
 from .. import importing
+from ..labels import deeplabcut
 from . import calibrations, tracks
 
 # What the tools keep beside the recording: shots of the board, videos with drawn labels, and copies of the tracks.
@@ -112,7 +112,7 @@ def _is_deeplabcut_table(path: str) -> bool:
         return True
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         start = file.read(100_000)
-    return find_csv_header(start, lambda cell: cell.strip().lower() in ("bodyparts", "coords")) is not None
+    return deeplabcut.find_header(start) is not None
 
 
 def _parts(path: str, root: str) -> list[str]:

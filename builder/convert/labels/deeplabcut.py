@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ...errors import DecodeError, MissingError, UsageError, abbreviate, warn
 from ...format import matching
-from ...text_files import find_csv_header
+from ...text_files import CsvHeader, find_csv_header
 from .. import importing, values
 from ..file_list import FileList
 from ..values import BadValue
@@ -107,10 +107,14 @@ def _tables(path: str, project: str | None, config: dict[str, Any]) -> list[str]
     return tables
 
 
+def find_header(text: str) -> CsvHeader | None:
+    return find_csv_header(text, lambda cell: cell.strip().lower() in ("bodyparts", "coords"))
+
+
 def parse_table(table: str) -> tuple[list[Column], list[tuple[int, str, list[str]]]]:
     """The columns, and each row's line, image and cells. The image's path is in one cell or in three."""
     text = importing.read_text(table)
-    found = find_csv_header(text, lambda cell: cell.strip().lower() in ("bodyparts", "coords"))
+    found = find_header(text)
     if found is None:
         raise DecodeError(
             f"{table} is no DeepLabCut table: it has no rows that start with bodyparts and coords. For a table with a "

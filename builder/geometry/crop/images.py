@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 from ..arguments import Key
-from .regions import Footprint, Region, length_at_level, opencv
+from .regions import Footprint, Region, opencv, shape_at_level
 from .warps import Warp
 
 _OPENCV_DTYPES = frozenset(map(np.dtype, ("u1", "u2", "i2", "f4", "f8")))
@@ -65,10 +65,10 @@ def _sampled_part(warp: Warp, image: SourceImage, level: int) -> np.ndarray:
         return at_level(_whole(image), level)
     if not level and not isinstance(image, TiledImage):
         return _whole(image)
-    height, width = length_at_level(image.shape[0], level), length_at_level(image.shape[1], level)
-    footprint = warp.footprint(level, height, width)
+    shape = shape_at_level(image.shape, level)
+    footprint = warp.footprint(level, *shape[:2])
     if not footprint.region.area:
-        return scratch((height, width, *image.shape[2:]), image.dtype)
+        return scratch(shape, image.dtype)
     if isinstance(image, TiledImage):
         return image.part(footprint)
     return part_at_level(_whole(image), level, footprint.region)
@@ -78,8 +78,7 @@ def prefetch(warp: Warp, image: SourceImage, smooth: bool) -> None:
     """Start reading what a crop will sample, so that the disk serves a whole batch at once."""
     if isinstance(image, TiledImage) and image.is_on_disk:
         level = warp.framing.level if smooth else 0
-        height, width = length_at_level(image.shape[0], level), length_at_level(image.shape[1], level)
-        image.prefetch(warp.footprint(level, height, width))
+        image.prefetch(warp.footprint(level, *shape_at_level(image.shape, level)[:2]))
 
 
 def _whole(image: SourceImage) -> np.ndarray:
@@ -91,8 +90,7 @@ def part_at_level(image: np.ndarray, level: int, region: Region) -> np.ndarray:
     if not level:
         return image
     left, top, right, bottom = region
-    height, width = length_at_level(image.shape[0], level), length_at_level(image.shape[1], level)
-    result = scratch((height, width, *image.shape[2:]), image.dtype)
+    result = scratch(shape_at_level(image.shape, level), image.dtype)
     source = image[top << level : bottom << level, left << level : right << level]
     result[top:bottom, left:right] = at_level(source, level)
     return result

@@ -95,6 +95,6 @@ def strip(x: float, y: float, slope: float, half_width: float, pixel_center: flo
     return Strip(x - slope * y, slope, half_width / step + _MARGIN * (1 + abs(slope)))
 
 
-def length_at_level(length: int, level: int) -> int:
-    """An odd length is rounded up at each step."""
-    return -(-length >> level)
+def shape_at_level(shape: tuple[int, ...], level: int) -> tuple[int, ...]:
+    """Return the shape of an image at a pyramid level. An odd side is rounded up at each step."""
+    return -(-shape[0] >> level), -(-shape[1] >> level), *shape[2:]

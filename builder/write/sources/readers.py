@@ -29,8 +29,7 @@ from ..poses import NAME, Pose, StoredFiles, stored_names, stored_poses
 from ..transaction import Transaction
 from . import take_copies
 from .discovery import has_digits, refuse_left_out
-
-_Cells = dict[tuple[str, str], Member]  # The members of one pose, by the column and the view that its rows give them.
+from .take_copies import Cells
 
 
 class _File(NamedTuple):
@@ -117,9 +116,9 @@ def _poses(table: RowTable) -> list[tuple[int, list[int]]]:
     return [(pose_id, rows[sources, pose_id]) for sources, pose_id in sorted(rows)]
 
 
-def _cells(table: RowTable, numbers: Iterable[int], columns: Collection[str], epoch: int) -> _Cells:
+def _cells(table: RowTable, numbers: Iterable[int], columns: Collection[str], epoch: int) -> Cells:
     names = sorted({*columns, NAME.column} & table.queryable.keys())
-    cells: _Cells = {}
+    cells: Cells = {}
     for number in numbers:
         # Naming all columns would give the labels' values in the place of their files.
         row = table.locate(number, epoch, (NAME.column,)).row | table.locate(number, epoch).row
@@ -141,7 +140,7 @@ class _Copier:
         self._packs_name_column = packs_name_column
         self._names: dict[Shard, dict[int, str]] = {}
 
-    def copy(self, pose_id: int, cells: _Cells) -> _Copy:
+    def copy(self, pose_id: int, cells: Cells) -> _Copy:
         shards = {member.shard for member in cells.values()}
         originals = {shard: stored_poses(shard, [pose_id])[pose_id] for shard in shards}
         files = self._files(pose_id, cells, originals)
@@ -166,7 +165,7 @@ class _Copier:
         stored = StoredFiles([file.member.shard for file in listed], [file.member.number for file in listed])
         return _Copy(Pose(pose_id, file_names, stored, name), origin)
 
-    def _files(self, pose_id: int, cells: _Cells, originals: Mapping[Shard, Pose]) -> dict[Place, _File]:
+    def _files(self, pose_id: int, cells: Cells, originals: Mapping[Shard, Pose]) -> dict[Place, _File]:
         """Each file once, by its place in the new pose. It keeps its name where that still says the place."""
         matches = {shard: pose.match for shard, pose in originals.items()}
         files: dict[Place, _File] = {}

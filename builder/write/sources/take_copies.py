@@ -12,9 +12,8 @@ from ...shards.shard import Shard
 from ..pose_files import TAKE
 from ..poses import NAME, Content, FileOf, Pose, StoredFiles
 
-Cells = Mapping[
-    tuple[str, str], Member
-]  # The members of one frame, by the column and the view that its rows give them.
+# The members of one pose, by the column and the view that its rows give them.
+Cells = dict[tuple[str, str], Member]
 
 
 def _place(column: str, view: str, member: Member, index_of: Shard, number: int) -> Place:
